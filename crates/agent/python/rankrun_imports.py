@@ -8,7 +8,7 @@ import os
 import pathlib
 import sys
 from importlib.machinery import PathFinder
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 # What libraries import only at first use, which training always gets to.
 LAZY = {
@@ -44,6 +44,28 @@ PATH_FUNCTIONS = {
 PATH_MODULES = {"os": os, "os.path": os.path, "pathlib": pathlib, "sys": sys}
 
 
+class Unit(NamedTuple):
+    """One import, with what the program has done by then."""
+
+    # A module, and after a colon a name that is taken from it.
+    name: str
+    is_named: bool = False
+    # The environment variables that the program has changed.
+    changed: list[str] = []  # noqa: RUF012
+    # `None` is the path that the program starts with.
+    path: list[str] | None = None
+    # A rank was seen to import it, and the source need not show that.
+    is_learned: bool = False
+    # The user's own code asked for it, and not a library.
+    by_program: bool = False
+    after_seed: bool = False
+    after_group: bool = False
+
+
+def package_of(name: str) -> str:
+    return name.replace(":", ".").partition(".")[0]
+
+
 def is_installed(path: str) -> bool:
     return "-packages/" in path
 
@@ -52,9 +74,21 @@ def is_standard(path: str) -> bool:
     return path.startswith(ast.__file__.rpartition("/")[0]) and not is_installed(path)
 
 
-def source_of(name: str) -> str | None:
+def is_own(path: str) -> bool:
+    return not (is_installed(path) or is_standard(path) or path.startswith("<"))
+
+
+def read_source(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def source_of(name: str, search: list[str] | None = None) -> str | None:
     """The file or folder that a module would come from."""
-    search, origin = None, None
+    origin = None
     for part in name.split("."):
         spec = PathFinder.find_spec(part, search)
         if spec is None:
@@ -136,8 +170,8 @@ class Program:
     """A script or module, followed through the user's own modules."""
 
     def __init__(self, path: str | None, package: str) -> None:
-        # Installed modules, and after a colon a name that is taken from one.
-        self.imports: list[str] = []
+        # The names of units, each with the variables that the program has set by then.
+        self.imports: dict[str, list[str]] = {}
         # By variable: the imports that come after the program has set it.
         self.set_before: dict[str, set[str]] = {}
         # What the program does that cannot be done here, and the packages that it imports later.
@@ -147,24 +181,34 @@ class Program:
         self.hidden_change: str | None = None
         # By package that is imported before the barrier: `sys.path` at that time.
         self.paths: dict[str, list[str]] = {}
-        self.functions: dict[str, list[ast.stmt]] = {}
-        self.seen: set[str] = set()
+        # Those that have not been called yet, each with its package and its module's names.
+        self.functions: dict[str, tuple[ast.FunctionDef, str, dict[str, Any]]] = {}
+        self.sources: dict[str, bytes | None] = {}
         first_path = list(sys.path)
         self.read(path, package)
         self.last_path, sys.path[:] = list(sys.path), first_path
 
+    def is_current(self) -> bool:
+        return all(read_source(path) == source for path, source in self.sources.items())
+
+    def plan(self) -> object:
+        """All that preloading depends on."""
+        return list(self.imports.items()), self.set_before, self.barrier, self.paths, self.last_path
+
     def read(self, path: str | None, package: str) -> None:
-        if not path or path in self.seen:
+        if not path or path in self.sources:
             return
-        self.seen.add(path)
+        self.sources[path] = read_source(path)
         try:
-            with open(path, "rb") as file:
-                tree = ast.parse(file.read())
-        except (OSError, SyntaxError, ValueError):
+            tree = ast.parse(self.sources[path] or b"")
+        except (SyntaxError, ValueError):
             # The rank will report it.
             return
-        names: dict[str, Any] = {"__file__": os.path.abspath(path), "__builtins__": {"str": str}}
-        for statement in certain(tree.body):
+        names = {"__file__": os.path.abspath(path), "__builtins__": {"str": str}}
+        self.walk(tree.body, package, names)
+
+    def walk(self, body: list[ast.stmt], package: str, names: dict[str, Any]) -> None:
+        for statement in certain(body):
             if isinstance(statement, ast.Import):
                 for alias in statement.names:
                     name = alias.name if alias.asname else alias.name.partition(".")[0]
@@ -180,9 +224,29 @@ class Program:
                         names[alias.asname or alias.name] = getattr(PATH_MODULES[name], alias.name)
                 self.follow(name, [alias.name for alias in statement.names if alias.name != "*"])
             elif isinstance(statement, ast.FunctionDef):
-                self.functions[statement.name] = statement.body
+                self.functions[statement.name] = (statement, package, names)
             elif not has_certain_body(statement) and not isinstance(statement, ast.ClassDef):
+                self.enter_calls(getattr(statement, "value", None))
                 self.note_statement(statement, names)
+
+    def enter_calls(self, expression: ast.AST | None) -> None:
+        """Follows the functions that an expression always calls, such as `sys.exit(main())`."""
+        if not isinstance(expression, ast.Call):
+            return
+        for argument in expression.args:
+            self.enter_calls(argument)
+        if isinstance(expression.func, ast.Name) and expression.func.id in self.functions:
+            function, package, names = self.functions.pop(expression.func.id)
+            hidden = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+            visible = {name: value for name, value in names.items() if name not in hidden}
+            # What follows a `return` under a condition may never run.
+            nodes = [list(ast.walk(statement)) for statement in function.body]
+            ends = [
+                any(isinstance(node, (ast.Return, ast.Yield)) for node in each) for each in nodes
+            ]
+            count = [*ends, True].index(True) + 1
+            self.walk(function.body[:count], package, visible)
+            self.note_effects([node for each in nodes[count:] for node in each])
 
     def note_statement(self, statement: ast.stmt, names: dict[str, Any]) -> None:
         nodes = list(ast.walk(statement))
@@ -206,8 +270,8 @@ class Program:
                 self.barrier = self.barrier or change
             elif name in OTHER_EFFECTS:
                 self.barrier = self.barrier or f"calls {name}"
-            for statement in self.functions.pop(name or "", []):
-                self.note_effects(list(ast.walk(statement)))
+            if name and name in self.functions:
+                self.note_effects(list(ast.walk(self.functions.pop(name)[0])))
 
     def follow(self, name: str, taken: list[str]) -> None:
         top = name.partition(".")[0]
@@ -224,7 +288,8 @@ class Program:
                 is_package = path.endswith("__init__.py")
                 self.read(path, module if is_package else module.rpartition(".")[0])
         elif not self.barrier:
-            self.imports += [top, name, *(f"{name}:{each}" for each in taken)]
+            for unit in [top, name, *(f"{name}:{each}" for each in taken)]:
+                self.imports.setdefault(unit, list(self.set_before))
         elif top not in self.paths:
             self.after_barrier.append(top)
 

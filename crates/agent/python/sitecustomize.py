@@ -1,4 +1,4 @@
-"""rankrun's code in a Python rank: stacks and flight-recorder dumps on request, and preloading.
+"""rankrun's code in a Python rank: stacks and flight-recorder dumps, preloading and a quick exit.
 
 rankrun puts this file's folder on PYTHONPATH. The file takes it off again, so that the program
 sees its own environment, and then runs the sitecustomize that it has hidden.
@@ -115,8 +115,12 @@ def main() -> None:
     control = os.environ.pop("RANKRUN_PRELOADER", None)
     is_rank = control is None
     try:
+        import rankrun_exit
+
+        rankrun_exit.install()
         if control:
             import rankrun_preloader
+        del sys.modules["rankrun_exit"]
         leave_the_path()
         run_the_hidden_one()
         if control:

@@ -1,6 +1,7 @@
 //! The agent, which owns the processes of one group on one node.
 
 mod agent;
+mod checkpoints;
 mod code;
 mod context;
 mod error;

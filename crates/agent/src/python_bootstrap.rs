@@ -6,19 +6,17 @@ use rankrun_text as text;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const FILES: [(&str, &str); 3] = [
-    (
-        "rankrun_imports.py",
-        include_str!("../python/rankrun_imports.py"),
-    ),
-    (
-        "rankrun_preloader.py",
-        include_str!("../python/rankrun_preloader.py"),
-    ),
-    (
-        "sitecustomize.py",
-        include_str!("../python/sitecustomize.py"),
-    ),
+macro_rules! files {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../python/", $name)))),*] };
+}
+const FILES: [(&str, &str); 7] = files![
+    "rankrun_exit.py",
+    "rankrun_hazards.py",
+    "rankrun_imports.py",
+    "rankrun_learning.py",
+    "rankrun_loader.py",
+    "rankrun_preloader.py",
+    "sitecustomize.py"
 ];
 
 /// A rank writes its stacks at this. Few programs use a real-time signal this far up.

@@ -114,6 +114,7 @@ impl StageOutcome {
             nodes,
             failure: self.failure,
             overruled,
+            ..StageReport::default()
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a group's coordinator must remember. Only events change it, so the event log restores it.
 
-use rankrun_model::{Attempt, Event, EventKind, NodeId, RestartBudget};
+use rankrun_model::{Attempt, CheckpointHistory, Event, EventKind, NodeId, RestartBudget};
 use std::collections::BTreeMap;
 
 /// An event without its time, which the driver adds.
@@ -48,6 +48,7 @@ pub struct GroupState {
     pub budget: RestartBudget,
     /// The nodes of the latest attempt, in node-rank order.
     pub members: Vec<NodeId>,
+    pub checkpoints: CheckpointHistory,
     /// Several launchers on one host may share an identity.
     nodes: BTreeMap<NodeIdentity, Vec<NodeId>>,
     /// The number of the next event of each node, and of the group itself.
@@ -78,7 +79,30 @@ impl GroupState {
                     ids.push(id);
                 }
             }
-            (EventKind::AttemptStarted { members, .. }, ..) => {
+            (EventKind::CheckpointSaved { checkpoint, .. }, ..) => {
+                self.checkpoints.latest = Some(checkpoint.clone())
+            }
+            (EventKind::CheckpointRejected { checkpoint }, ..) => {
+                self.checkpoints.rejected.push(checkpoint.clone())
+            }
+            // The user has changed something, so earlier failures no longer say what will work.
+            (EventKind::Released, ..) => {
+                self.checkpoints.rejected.clear();
+                self.budget = RestartBudget {
+                    restarts: self.budget.restarts + 1,
+                    ..RestartBudget::default()
+                };
+            }
+            (
+                EventKind::AttemptStarted {
+                    members,
+                    checkpoint,
+                    ..
+                },
+                ..,
+            ) => {
+                self.checkpoints.has_run = true;
+                self.checkpoints.latest.clone_from(checkpoint);
                 self.attempts = event.attempt.0 + 1;
                 self.members = members.iter().map(|member| member.node).collect();
             }

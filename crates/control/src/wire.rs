@@ -50,6 +50,7 @@ pub struct StageReport {
     pub failure: Option<Cause>,
     /// The outcome that an `After` stage puts in the place of the one it was given.
     pub overruled: Option<Summary>,
+    pub checkpoint: rankrun_model::CheckpointChoice,
 }
 
 /// Data of any amount for the run directory.
@@ -163,6 +164,14 @@ pub enum ToCoordinator {
         waited: Duration,
     },
     FoundMpi(MpiInstallation),
+    /// `answers` is the round of the latest [`ToAgent::WatchSaves`] that came before this look.
+    Saves {
+        attempt: Attempt,
+        answers: Option<Round>,
+        report: rankrun_model::SaveReport,
+    },
+    /// A GPU of this node still works, but is about to need repair.
+    Degraded,
     Interrupted(Interrupt),
     OutputLost(Loss),
     PreflightDone {
@@ -221,6 +230,10 @@ pub enum ToAgent {
     DumpStacks {
         round: Round,
     },
+    /// Report on the checkpoint directory now, and report each change without delay from now on.
+    WatchSaves {
+        round: Round,
+    },
     Stop(Interrupt),
     /// A signal for each rank's main process, after which the job goes on.
     Pass(Signal),
@@ -238,6 +251,7 @@ impl ToCoordinator {
             Self::Ping { .. }
             | Self::Progress { .. }
             | Self::Sampled(_)
+            | Self::Saves { .. }
             | Self::Planned { .. }
             | Self::Code { .. }
             | Self::Upload(_) => tracing::trace!("from {host}: {self:?}"),

@@ -12,8 +12,10 @@ use rankrun_output::Hub;
 use rankrun_rundir::stored::StoredJob;
 use rankrun_rundir::{NewRun, Recorder, RunDir};
 use rankrun_scheduler::Launch;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A console that is not read keeps these in memory.
 const MOST_SHOWN_OF_A_STEP: usize = 8 << 20;
@@ -38,6 +40,12 @@ pub struct Journal {
     /// The code at submission, or else in the latest attempt.
     known_code: Option<(Code, String)>,
     killed: Vec<Leftover>,
+    /// The run has been restarted or has used checkpoints, so its summary says what that cost.
+    pub has_recovery: bool,
+    /// A held job expects a request.
+    pub is_held: Arc<AtomicBool>,
+    /// The lists of preloaded packages that have been announced.
+    preloaded: BTreeSet<Vec<String>>,
 }
 
 /// `job.json` and `env.txt`, without their secrets.
@@ -85,6 +93,9 @@ impl Journal {
             awaits_own_node: false,
             shown_of_steps: HashMap::new(),
             killed: Vec::new(),
+            has_recovery: false,
+            is_held: Arc::default(),
+            preloaded: BTreeSet::new(),
             known_code: launch
                 .state
                 .submission
@@ -166,6 +177,15 @@ impl Journal {
         if node.is_none() {
             self.next = (attempt, seq + 1);
         }
+        self.has_recovery |= attempt.0 > 0
+            || matches!(
+                kind,
+                EventKind::CheckpointSaved { .. }
+                    | EventKind::AttemptStarted {
+                        checkpoint: Some(_),
+                        ..
+                    }
+            );
         let hub = &self.hub;
         let on_host = host
             .as_ref()
@@ -174,6 +194,14 @@ impl Journal {
             .unwrap_or_default();
         match (&kind, node) {
             (EventKind::Notice { text }, _) => hub.say(&rankrun_text::after_level(text, &on_host)),
+            (EventKind::Held { .. }, _) => self.is_held.store(true, Ordering::Relaxed),
+            (EventKind::Released, _) => self.is_held.store(false, Ordering::Relaxed),
+            (EventKind::Preloaded { modules, .. }, _) if self.preloaded.insert(modules.clone()) => {
+                hub.say(&match &modules[..] {
+                    [] => "preloaded nothing".into(),
+                    _ => format!("preloaded {}", modules.join(", ")),
+                })
+            }
             (EventKind::OutputLost(loss), _) => hub.say(&format!("warning: {on_host}{loss}")),
 
             (EventKind::LeftoversKilled { processes }, _) => {

@@ -7,6 +7,8 @@ use rankrun_scheduler::Launch;
 pub struct View {
     pub banner: fn(&Launch, &RunInfo) -> String,
     pub closing: fn(&Summary, Option<&RunInfo>) -> String,
+    /// Follows the closing words of a job that is held for this long.
+    pub held: fn(&Launch, &RunInfo, std::time::Duration) -> String,
     /// Follows the closing words.
     pub locations: fn(&Launch, &RunInfo) -> String,
 }

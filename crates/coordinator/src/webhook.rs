@@ -1,4 +1,4 @@
-//! Tells a webhook of restarts and of the end, in a form that Slack takes.
+//! Tells a webhook of restarts, holds and the end, in a form that Slack takes.
 
 use rankrun_model::{Cause, FORMAT, RunInfo, Summary};
 use serde_json::{Value, json};
@@ -34,6 +34,14 @@ impl Webhook {
 
     pub fn restart(&self, cause: &Cause, counted: &str) -> Value {
         self.message("restart", counted, Some(cause))
+    }
+
+    pub fn held(&self, summary: &Summary, hold: Duration) -> Value {
+        self.message(
+            "held",
+            &format!("failed, and held for {}", rankrun_text::duration(hold)),
+            summary.cause.as_ref(),
+        )
     }
 
     pub fn end(&self, summary: &Summary) -> Value {

@@ -66,7 +66,11 @@ pub fn output_tail(
             };
         }
     }
-    let is_progress = |line: &&Line| Some(*line) != printed && !line.text.starts_with("[rank");
+    let is_progress = |line: &&Line| {
+        Some(*line) != printed
+            && !line.text.starts_with("[rank")
+            && !crate::loading::announces_resume(&line.text)
+    };
     let step = lines
         .iter()
         .rev()

@@ -19,6 +19,8 @@ pub struct GpuError {
     /// It completes a sentence that begins with the GPU's name.
     pub what: String,
     pub severity: Severity,
+    /// The hardware is at fault, and not the program.
+    pub needs_repair: bool,
 }
 
 fn is_unusable(condition: GpuCondition) -> bool {
@@ -44,6 +46,7 @@ pub fn gpu_errors(sample: &Sample, is_first_sample: bool) -> Vec<GpuError> {
             gpu,
             what: format!("reported {}", Xid(code)),
             severity,
+            needs_repair: Xid(code).is_fatal() || Xid(code).shows_wear(),
         })
     });
     let conditions = sample.gpus.iter().filter_map(|sampled| {
@@ -65,6 +68,7 @@ pub fn gpu_errors(sample: &Sample, is_first_sample: bool) -> Vec<GpuError> {
             gpu,
             what: condition.to_string(),
             severity,
+            needs_repair: true,
         })
     });
     xids.chain(conditions).collect()

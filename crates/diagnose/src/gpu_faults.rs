@@ -17,7 +17,7 @@ pub enum Occasion {
 #[derive(Debug, PartialEq)]
 pub enum GpuVerdict {
     EndAttempt(Cause),
-    Warn(String),
+    Warn { what: String, needs_repair: bool },
 }
 
 #[derive(Debug)]
@@ -105,7 +105,10 @@ impl GpuFaults {
             if error.severity != Severity::Warning {
                 self.fault.get_or_insert(cause);
             }
-            verdicts.push(GpuVerdict::Warn(what));
+            verdicts.push(GpuVerdict::Warn {
+                what,
+                needs_repair: error.needs_repair,
+            });
         }
         verdicts
     }

@@ -10,6 +10,7 @@ pub mod flight;
 mod gpu_errors;
 mod gpu_faults;
 pub mod hang;
+pub mod loading;
 mod plain_log;
 mod progress_tracker;
 mod signatures;

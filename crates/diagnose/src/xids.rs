@@ -42,6 +42,11 @@ const KNOWN: [(u64, &str, bool); 31] = [
 pub struct Xid(pub u64);
 
 impl Xid {
+    /// The GPU goes on working, but its memory or a unit of it is failing.
+    pub fn shows_wear(self) -> bool {
+        [63, 94, 156].contains(&self.0)
+    }
+
     pub fn is_fatal(self) -> bool {
         KNOWN
             .iter()

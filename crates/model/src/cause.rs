@@ -192,6 +192,8 @@ pub struct Summary {
     /// What the ranks left running.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub killed: Vec<Leftover>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Box<crate::Recovery>>,
 }
 
 impl Summary {
@@ -220,6 +222,7 @@ impl Summary {
             cause: None,
             startup: None,
             killed: Vec::new(),
+            recovery: None,
         }
     }
 

@@ -1,6 +1,8 @@
 //! What happened, as `events.jsonl` records it. Output and samples are not events.
 
-use crate::{Address, Attempt, Cause, NodeId, Place, Rank, RankExit, RunInfo, Signal, Summary};
+use crate::{
+    Address, Attempt, Cause, Checkpoint, NodeId, Place, Rank, RankExit, RunInfo, Signal, Summary,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -74,7 +76,24 @@ pub enum EventKind {
         members: Vec<Member>,
         main_address: Address,
         main_port: u16,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        checkpoint: Option<Checkpoint>,
     },
+    CheckpointSaved {
+        checkpoint: Checkpoint,
+        seconds: f64,
+    },
+    /// Two attempts have failed while loading it.
+    CheckpointRejected {
+        checkpoint: Checkpoint,
+    },
+    /// The job has failed, and waits this long for `rankrun restart`.
+    Held {
+        seconds: f64,
+        cause: Option<Cause>,
+    },
+    /// `rankrun restart` has ended the wait.
+    Released,
     RankStarted {
         rank: Rank,
         pid: u32,

@@ -15,6 +15,8 @@ pub enum Stage {
     Setup,
     /// On the first node, once all are set up.
     Once,
+    /// On the first node of an attempt, in a job that declares its checkpoints.
+    ChooseCheckpoint(crate::CheckpointHistory),
     /// On each node of an attempt, before its ranks.
     Before {
         attempt: Attempt,
@@ -22,6 +24,8 @@ pub enum Stage {
         nodes: u32,
         /// The ranks have succeeded once, and now run the second half of a resume test.
         resumed: bool,
+        /// The name of the checkpoint to resume from.
+        checkpoint: Option<String>,
     },
     /// On each node, whatever the outcome.
     After { outcome: Box<Summary> },

@@ -97,6 +97,10 @@ pub struct Prepared {
     pub position: Option<Position>,
     /// This is the second half of a resume test.
     pub resumed: bool,
+    /// It is settled before the first `before` hook, so that all attempts use the same.
+    pub checkpoint_dir: Option<PathBuf>,
+    /// The path of the attempt's checkpoint. It is empty if there is none, and `None` if it is not known.
+    pub checkpoint: Option<String>,
     /// How many of its nodes a `before` hook has asked for.
     pub nodes_in_use: Option<u32>,
     pub limits: Vec<SoftLimit>,

@@ -3,12 +3,17 @@
 use crate::stack_dump::StackDump;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Stop,
     Kill,
     Restart,
+    /// With `save`, it waits for a new checkpoint. The next attempt does without the hosts in `exclude`.
+    PlannedRestart {
+        save: bool,
+        exclude: Vec<String>,
+    },
     Stacks,
 }
 

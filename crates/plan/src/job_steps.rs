@@ -110,6 +110,7 @@ pub fn job_steps(group: &GroupSpec, stage: &Stage) -> Vec<JobStep> {
                 steps.extend(hooks(&group.hooks.once));
             }
         }
+        Stage::ChooseCheckpoint(_) => {}
         Stage::Before { .. } => {
             steps.extend([
                 JobStep::ActivateNew { last_chance: true },

@@ -85,7 +85,8 @@ impl Node<'_> {
     /// Whether an argument's variables and times have values. One that is needed and unset is an error.
     pub(crate) fn has_values(&self, words: &[Template], plan: &Draft) -> Result<bool, PlanError> {
         for field in words.iter().flat_map(Template::fields) {
-            let may_be_missing = field.starts_with("env.") || field.starts_with("minutes_");
+            let may_be_missing =
+                field.starts_with("env.") || field.starts_with("minutes_") || field == "checkpoint";
             if may_be_missing && self.value(field, plan).as_deref() == Some("") {
                 return Ok(false);
             } else if let Some(name) = field.strip_prefix(NEEDED)

@@ -115,7 +115,10 @@ pub fn preload_spec(
         return Err(PreloadError::Mpi);
     }
     let mut plans = Vec::new();
+    let mut made_up = facts.clone();
     for round in 0..2u8 {
+        made_up.prepared.checkpoint = group.checkpoints.as_ref().map(|_| round.to_string());
+        let facts = &made_up;
         let address = IpAddr::from(Ipv4Addr::new(127, 0, 0, 1 + round)).into();
         let setup = AttemptSetup {
             attempt: Attempt(round.into()),

@@ -70,6 +70,7 @@ impl Scope<'_> {
             "host" => facts.host.clone(),
             "run_dir" => from_os(&self.run.dir),
             "workdir" => from_os(&facts.cwd),
+            "checkpoint" => facts.prepared.checkpoint.clone()?,
             "attempt" => self.position?.attempt.to_string(),
             "node_rank" => self.position?.node_rank.to_string(),
             "nodes" => self.position?.nodes.to_string(),
@@ -140,7 +141,8 @@ impl Scope<'_> {
 
     /// How a hook learns what a placeholder would tell it, since shell text is never filled in.
     pub fn step_variables(&self) -> Environment {
-        const FIELDS: [&str; 9] = [
+        const FIELDS: [&str; 10] = [
+            "checkpoint",
             "workdir",
             "run_id",
             "run_dir",

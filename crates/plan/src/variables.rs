@@ -28,6 +28,14 @@ pub fn set_all(node: &Node, plan: &mut Draft) -> Result<(), PlanError> {
     if is_rank {
         set_rank_variables(node, plan);
     }
+    if node.group.checkpoints.is_some() {
+        let path = prepared.checkpoint.as_deref().unwrap_or("{checkpoint}");
+        plan.put(
+            "RANKRUN_CHECKPOINT",
+            Some(path).filter(|path| !path.is_empty()),
+            "checkpoints",
+        );
+    }
     set_defaults(node, plan);
     if node.group.torch.virtual_local_rank {
         show_one_gpu(node, plan)?;

@@ -82,8 +82,8 @@ enum Command {
     Stacks(commands::request::StacksOptions),
     /// Stop a running job
     Stop(commands::request::StopOptions),
-    /// Restart a running job's ranks, which does not count against its restarts
-    Restart(commands::request::Target),
+    /// Restart the ranks of a running or held job, which does not count against its restarts
+    Restart(commands::request::RestartOptions),
     /// Show GPUs, NICs and drives, their distances and their pairing
     Topo(commands::topo::Options),
     /// Extract TensorBoard scalars, or compare them with golden values
@@ -329,7 +329,7 @@ fn run(words: &[String]) -> Result<u8> {
         Command::Why(options) => commands::why::run(&options, &env),
         Command::Stacks(options) => commands::request::stacks(&options, &env),
         Command::Stop(options) => commands::request::stop(&options, &env),
-        Command::Restart(target) => commands::request::restart(&target, &env),
+        Command::Restart(options) => commands::request::restart(&options, &env),
         Command::Status(options) => commands::status::run(&options, &env),
         Command::Prune(options) => commands::prune::run(&options, &env),
         Command::Top(options) => commands::top::run(&options, &env),

@@ -9,21 +9,31 @@ use rankrun_model::{Answer, Request};
 use rankrun_sys::Ignore;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 const FOLDER: &str = "requests";
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// While somebody waits for the outcome.
+const LOOK_OFTEN: Duration = Duration::from_millis(10);
 
 impl RunDir {
     /// Gives each request and its name to `take`, on a thread that lasts until `take` says `false`.
+    /// It looks more often while a request `is_awaited`.
     pub fn watch_requests(
         &self,
         owner: u32,
+        is_awaited: Arc<AtomicBool>,
         take: impl Fn(String, Request) -> bool + Send + 'static,
     ) -> std::io::Result<()> {
         let dir = self.clone();
         let look = move || loop {
-            std::thread::sleep(LOOK_EVERY);
+            std::thread::sleep(if is_awaited.load(Ordering::Relaxed) {
+                LOOK_OFTEN
+            } else {
+                LOOK_EVERY
+            });
             for entry in fs::read_dir(dir.path().join(FOLDER))
                 .into_iter()
                 .flatten()
@@ -43,7 +53,11 @@ impl RunDir {
                 let request =
                     is_owners.then(|| serde_json::from_slice(&fs::read(entry.path()).ok()?).ok());
                 match (fs::remove_file(entry.path()), request) {
-                    (Ok(()), Some(Some(request))) if !take(name.clone(), request) => return,
+                    (Ok(()), Some(Some(request))) => {
+                        if !take(name, request) {
+                            return;
+                        }
+                    }
                     (Ok(()), Some(None)) => drop(dir.answer(
                         &name,
                         &Answer::Refused("the run's rankrun does not know this request".into()),
@@ -101,7 +115,7 @@ impl RunDir {
                     .map_err(|error| Error::Damaged(answer, error));
             } else if is_over || began.elapsed() > timeout {
                 let was_taken = fs::remove_file(folder.join(format!("{name}.ask"))).is_err();
-                match (is_over, request) {
+                match (is_over, &request) {
                     (true, Request::Stop | Request::Kill) if was_taken => return Ok(Answer::Done),
                     (true, _) => return Err(Error::EndedUnanswered(place.into())),
                     (false, _) => return Err(Error::NoAnswer(place.into(), timeout)),

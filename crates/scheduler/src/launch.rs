@@ -145,6 +145,11 @@ pub trait Allocation {
         Box::pin(async { None })
     }
 
+    /// Its nodes that will be taken out of service when the job has ended.
+    fn drained_nodes<'a>(&'a self, _: &'a Children) -> Answer<'a, Vec<String>> {
+        Box::pin(async { Vec::new() })
+    }
+
     fn requeue<'a>(
         &'a self,
         _: &'a Children,

@@ -8,6 +8,7 @@ mod store;
 use crate::Error;
 pub use store::StoreListener;
 
+use crate::checkpoints::{self, SaveWatcher};
 use crate::context::{Config, Context, Lifelines};
 use crate::hardware::NodeHealth;
 use crate::preload::Preloader;
@@ -70,6 +71,7 @@ pub struct Agent {
     subjects: Vec<stack_dump::Target>,
     store_port: u16,
     health: Rc<NodeHealth>,
+    saves: Rc<SaveWatcher>,
     preloader: Option<Rc<Preloader>>,
     stage: Option<AbortHandle>,
     sweep: Option<AbortHandle>,
@@ -166,6 +168,7 @@ impl Agent {
         let agent = Self {
             terminals: context.config.terminals,
             health: NodeHealth::new(&context),
+            saves: SaveWatcher::new(&context),
             preloader: Preloader::for_job(&context),
             context,
             commands,
@@ -346,6 +349,7 @@ impl Agent {
                 let _ = self.done.send(Done::Spawn);
             }
             Command::DumpStacks { round } => self.stack_dump(round),
+            Command::WatchSaves { round } => self.saves.look_now(round),
             Command::SignalGroups(signal) => self.ranks.as_mut()?.signal(signal, true),
             Command::SignalRanks(signal) => self.ranks.as_mut()?.signal(signal, false),
             Command::Linger => {
@@ -377,7 +381,11 @@ impl Agent {
     fn sweep(&mut self, grace: Duration) -> Option<()> {
         let (ranks, run_dir) = (self.ranks.as_ref()?, self.run.as_ref()?.dir.clone());
         let (sweep, attempt, done) = (ranks.sweep(grace), ranks.attempt, self.done.clone());
-        let (context, code) = (Rc::clone(&self.context), self.code.take());
+        let (context, code, saves) = (
+            Rc::clone(&self.context),
+            self.code.take(),
+            Rc::clone(&self.saves),
+        );
         let folders = self
             .subjects
             .iter()
@@ -386,6 +394,7 @@ impl Agent {
         replace_task(&mut self.sweep, async move {
             let survivors = sweep.await;
             let send_records = async {
+                saves.attempt_ended().await;
                 stack_dump::keep_timeout_dumps(&context, attempt, folders, run_dir).await;
                 if let Some(code) = code {
                     code.await.ignore("recording the code");
@@ -451,11 +460,27 @@ impl Agent {
         };
         let (context, mut facts) = (Rc::clone(&self.context), Box::new(self.facts.clone()));
         let (health, preloader) = (Rc::clone(&self.health), self.preloader.clone());
-        let done = self.done.clone();
+        let (done, saves) = (self.done.clone(), Rc::clone(&self.saves));
         replace_task(&mut self.stage, async move {
             let mut report = steps::run(&context, &run, &stage, &mut facts).await;
             if report.failure.is_none() {
                 report.failure = health.prepare(&run, &stage, &mut facts).await.err();
+            }
+            match &stage {
+                _ if report.failure.is_some() => {}
+                Stage::ChooseCheckpoint(history) => {
+                    match checkpoints::choose(&context, &run, &mut facts, history.clone()).await {
+                        Ok(choice) => {
+                            saves.note_chosen(choice.chosen.clone());
+                            report.checkpoint = choice;
+                        }
+                        Err(cause) => report.failure = Some(cause),
+                    }
+                }
+                Stage::Before { node_rank, .. } if node_rank.0 == 0 => {
+                    report.failure = saves.prepare(&run, &facts).await.err()
+                }
+                _ => {}
             }
             if let Some(preloader) = preloader.filter(|_| report.failure.is_none()) {
                 preloader.follow(&run, &stage, &facts).await;
@@ -514,6 +539,8 @@ impl Agent {
         };
         let plans = rankrun_plan::plan(node)?;
         self.health.attempt_began(run, facts, assignment);
+        self.saves
+            .attempt_began(assignment.attempt, assignment.place.node_rank.0 == 0);
         let temp_dir = &self.context.worker.temp_dir;
         let subject = |plan: &rankrun_model::RankPlan| stack_dump::Target {
             rank: plan.rank,

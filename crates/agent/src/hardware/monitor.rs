@@ -110,7 +110,12 @@ impl NodeHealth {
                 GpuVerdict::EndAttempt(cause) => {
                     self.context.supervisor.send(Input::Fault(cause));
                 }
-                GpuVerdict::Warn(what) => self.context.notice(format!("warning: {what}")),
+                GpuVerdict::Warn { what, needs_repair } => {
+                    self.context.notice(format!("warning: {what}"));
+                    if needs_repair {
+                        self.context.send(ToCoordinator::Degraded);
+                    }
+                }
             }
         }
     }

@@ -14,7 +14,7 @@ use rankrun_plan::PreloadSpec;
 use rankrun_sys::tasks::timeout;
 use rankrun_text as text;
 use server::{Failure, Server};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -26,11 +26,15 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 /// After this, the ranks start without preloading.
 const FORK_TIMEOUT: Duration = Duration::from_secs(5);
 
+const IMPORTS_PAUSED: Duration = Duration::from_millis(500);
+
 #[derive(Default)]
 struct Preloaded {
     server: Option<Server>,
-    /// What the user should hear once this server is used.
-    notes: Vec<String>,
+    /// The modules that were unsafe, each with the reason.
+    left_out: Vec<(String, String)>,
+    /// Why there is no server.
+    fault: Option<String>,
     /// Trying again with this specification would fail again.
     failed_with: Option<PreloadSpec>,
 }
@@ -40,11 +44,16 @@ pub struct Preloader {
     /// Locked while the import goes on.
     preloaded: std::sync::Arc<Mutex<Preloaded>>,
     said: RefCell<BTreeSet<String>>,
+    /// An attempt is about to fork its ranks, so the process must stay free.
+    is_starting: Cell<bool>,
 }
 
 /// Leaves out one unsafe module after another, until the rest load.
-async fn preload(context: &Context, preload_spec: PreloadSpec) -> Preloaded {
-    let mut left_out: Vec<(String, String)> = Vec::new();
+async fn preload(
+    context: &Context,
+    preload_spec: PreloadSpec,
+    mut left_out: Vec<(String, String)>,
+) -> Preloaded {
     let load = async {
         loop {
             let names: Vec<_> = left_out.iter().map(|(name, _)| name.as_str()).collect();
@@ -61,24 +70,53 @@ async fn preload(context: &Context, preload_spec: PreloadSpec) -> Preloaded {
             text::duration(IMPORT_TIMEOUT)
         ))
     });
-    let note = |(module, why): &(String, String)| {
-        format!("{} is not preloaded: {why}", module.replace(':', "."))
-    };
     match outcome {
         Ok(server) => Preloaded {
-            notes: left_out
-                .iter()
-                .map(note)
-                .chain(server.loaded.warning.clone())
-                .collect(),
             server: Some(server),
-            failed_with: None,
+            left_out,
+            ..Preloaded::default()
         },
         Err(why) => Preloaded {
-            server: None,
-            notes: vec![format!("preloading is disabled: {why}")],
+            fault: Some(why),
             failed_with: Some(preload_spec),
+            ..Preloaded::default()
         },
+    }
+}
+
+impl Preloaded {
+    /// What the user should hear once this is used.
+    fn warnings(&self) -> Vec<String> {
+        let left_out = self
+            .left_out
+            .iter()
+            .map(|(module, why)| format!("{} is not preloaded: {why}", module.replace(':', ".")));
+        let of_server = self
+            .server
+            .iter()
+            .flat_map(|server| server.loaded.warnings.clone());
+        let fault = self
+            .fault
+            .iter()
+            .map(|why| format!("preloading is disabled: {why}"));
+        left_out.chain(of_server).chain(fault).collect()
+    }
+
+    /// Loads what a rank was seen to import.
+    async fn learn(&mut self, context: &Context) {
+        let Some(server) = self.server.as_mut().filter(|server| server.loaded.learns) else {
+            return;
+        };
+        match timeout(IMPORT_TIMEOUT, server.learn(true)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(Failure::Unsafe(module, why))) => {
+                let (preload_spec, mut left_out) =
+                    (server.preload_spec.clone(), std::mem::take(self).left_out);
+                left_out.push((module, why));
+                *self = preload(context, preload_spec, left_out).await;
+            }
+            Ok(Err(Failure::Broken(_))) | Err(_) => *self = Self::default(),
+        }
     }
 }
 
@@ -93,6 +131,7 @@ impl Preloader {
                 context: Rc::clone(context),
                 preloaded: std::sync::Arc::new(Mutex::default()),
                 said: RefCell::default(),
+                is_starting: Cell::new(false),
             })
         };
         (!context.config.group.preload.is_empty()).then(new)
@@ -112,11 +151,13 @@ impl Preloader {
     ) {
         let context = Rc::clone(&self.context);
         *preloaded = Preloaded::default();
-        tokio::task::spawn_local(async move { *preloaded = preload(&context, preload_spec).await });
+        tokio::task::spawn_local(async move {
+            *preloaded = preload(&context, preload_spec, Vec::new()).await
+        });
     }
 
     /// Starts the import after set-up, and before an attempt waits for it.
-    pub async fn follow(&self, run: &RunInfo, stage: &Stage, facts: &NodeFacts) {
+    pub async fn follow(self: &Rc<Self>, run: &RunInfo, stage: &Stage, facts: &NodeFacts) {
         let config = &self.context.config;
         let preload_spec = || {
             rankrun_plan::preload_spec(
@@ -129,6 +170,9 @@ impl Preloader {
         };
         match stage {
             Stage::Setup => {
+                if config.group.preload.iter().any(|name| name == "auto") {
+                    tokio::task::spawn_local(Rc::clone(self).learn_from_ranks());
+                }
                 if let (Ok(preload_spec), Ok(preloaded)) = (
                     preload_spec(),
                     std::sync::Arc::clone(&self.preloaded).try_lock_owned(),
@@ -143,12 +187,44 @@ impl Preloader {
                     self.say_once(&format!("preloading is disabled: {why}"));
                 }
             },
+            Stage::After { .. } => self.remember().await,
             _ => {}
+        }
+    }
+
+    /// Learns while the ranks run, when their imports have paused, so that a restart finds it done.
+    async fn learn_from_ranks(self: Rc<Self>) {
+        let (mut seen, mut learned) = (0, 0);
+        loop {
+            tokio::time::sleep(IMPORTS_PAUSED).await;
+            let log = server::import_log(&self.context).and_then(std::fs::metadata);
+            let length = log.map_or(0, |log| log.len());
+            if std::mem::replace(&mut seen, length) == length
+                && learned != length
+                && !self.is_starting.get()
+                && let Ok(mut preloaded) = self.preloaded.try_lock()
+            {
+                learned = length;
+                preloaded.learn(&self.context).await;
+            }
+        }
+    }
+
+    /// A short job ends before its imports have been learned.
+    async fn remember(&self) {
+        if let Ok(mut preloaded) = self.preloaded.try_lock()
+            && let Some(mut server) = preloaded
+                .server
+                .take()
+                .filter(|server| server.loaded.learns)
+        {
+            drop(timeout(FORK_TIMEOUT, server.learn(false)).await);
         }
     }
 
     async fn await_ready(&self, preload_spec: PreloadSpec) {
         let began = Instant::now();
+        self.is_starting.set(true);
         let mut preloaded = std::sync::Arc::clone(&self.preloaded).lock_owned().await;
         let is_settled = match &mut *preloaded {
             Preloaded {
@@ -168,7 +244,9 @@ impl Preloader {
             self.begin(preloaded, preload_spec)
         }
         let preloaded = self.preloaded.lock().await;
-        preloaded.notes.iter().for_each(|note| self.say_once(note));
+        for warning in preloaded.warnings() {
+            self.say_once(&warning);
+        }
         let modules = preloaded
             .server
             .iter()
@@ -186,11 +264,12 @@ impl Preloader {
         plans: &[RankPlan],
         facts: &NodeFacts,
     ) -> Option<(PreloadSpec, Vec<Option<ForkedProcess>>)> {
+        self.is_starting.set(false);
         let mut preloaded = self.preloaded.try_lock().ok()?;
         let server = preloaded
             .server
             .as_mut()
-            .filter(|server| !server.loaded.modules.is_empty())?;
+            .filter(|server| server.loaded.learns || !server.loaded.modules.is_empty())?;
         let fits = |plan: &RankPlan| {
             let incompatibility = server.preload_spec.incompatibility(
                 plan,

@@ -23,8 +23,10 @@ const FORKS_AT_ONCE: usize = 128;
 
 #[derive(Default, Deserialize)]
 pub struct Loaded {
-    /// Names the modules that were left to the ranks without a try.
-    pub warning: Option<String>,
+    /// They name the modules that are left to the ranks.
+    pub warnings: Vec<String>,
+    /// A rank will log what else it imports.
+    pub learns: bool,
     pub modules: Vec<String>,
     /// The variables that the imports read by name.
     pub read: BTreeSet<String>,
@@ -108,6 +110,18 @@ fn octets(word: &impl text::Word) -> String {
         .collect()
 }
 
+/// Where the node's first rank notes what it imports.
+pub fn import_log(context: &Context) -> io::Result<std::path::PathBuf> {
+    Ok(context.worker.temp_dir.path()?.join("imports.jsonl"))
+}
+
+/// Where what was learned is kept for later runs.
+fn import_cache(env: &Environment) -> Option<String> {
+    let absolute = |name: &str| env.get(name).filter(|path| path.starts_with('/')).cloned();
+    let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")? + "/.cache"))?;
+    Some(cache + "/rankrun/imports")
+}
+
 impl Server {
     fn spawn(context: &Context, preload_spec: &PreloadSpec) -> io::Result<Self> {
         let (line, theirs) = Socket::pair()?;
@@ -147,27 +161,41 @@ impl Server {
     ) -> Result<Self, Failure> {
         let broken = |error: io::Error| Failure::Broken(error.to_string());
         let mut server = Self::spawn(context, preload_spec).map_err(broken)?;
+        let group = &context.config.group;
         let order = json!({
-            "modules": context.config.group.preload,
+            "modules": group.preload,
             "left_out": left_out,
             "target": Vec::from_iter(preload_spec.plan.argv[preload_spec.target.clone()].iter().map(text::from_os)),
             "varying": preload_spec.varying,
             "native": READ_AT_LOAD,
+            "arguments": json!([group.command, group.arguments, group.settings, group.env]).to_string(),
+            "log": import_log(context).map_err(broken)?.to_string_lossy(),
+            "cache": import_cache(&context.config.env),
             "scratch": context.worker.temp_dir.path().map_err(broken)?.to_string_lossy(),
         });
+        server.follow_imports(&order).await.map(|()| server)
+    }
+
+    /// Reads the log of a rank's imports and remembers them for later runs. With `imports`, it also loads them.
+    pub async fn learn(&mut self, imports: bool) -> Result<(), Failure> {
+        self.follow_imports(&json!(if imports { "learn" } else { "remember" }))
+            .await
+    }
+
+    async fn follow_imports(&mut self, request: &serde_json::Value) -> Result<(), Failure> {
         // A process that has died shows in the reading.
-        let _ = server.line.send(&order, &[]).await;
+        let _ = self.line.send(request, &[]).await;
         let mut importing = None;
         loop {
-            match (server.line.receive().await, importing.take()) {
+            match (self.line.receive().await, importing.take()) {
                 (Ok(Reply::Importing(module)), _) => importing = Some(module),
                 (Ok(Reply::Ready(loaded)), _) => {
-                    server.loaded = loaded;
-                    return Ok(server);
+                    self.loaded = loaded;
+                    return Ok(());
                 }
                 (Ok(Reply::Unsafe(why)), Some(module)) => return Err(Failure::Unsafe(module, why)),
                 (_, module) => {
-                    let ending = format!("the preloading process {}", server.process.exit().await);
+                    let ending = format!("the preloading process {}", self.process.exit().await);
                     return Err(match module {
                         Some(module) => {
                             Failure::Unsafe(module, format!("{ending} while importing it"))
@@ -179,14 +207,14 @@ impl Server {
         }
     }
 
-    async fn ask(&mut self, seats: &[RawFd]) -> io::Result<bool> {
-        self.line.send(&json!({}), seats).await?;
+    async fn ask(&mut self, request: &str, seats: &[RawFd]) -> io::Result<bool> {
+        self.line.send(&json!(request), seats).await?;
         Ok(matches!(self.line.receive().await?, Reply::Fresh(true)))
     }
 
-    /// Whether it lives, and no package has been installed nor any loaded file edited.
+    /// Whether it lives, and no package has been installed nor any import edited.
     pub async fn is_fresh(&mut self) -> bool {
-        self.ask(&[]).await.unwrap_or(false)
+        self.ask("check", &[]).await.unwrap_or(false)
     }
 
     pub async fn fork(&mut self, count: usize) -> io::Result<Vec<ForkedProcess>> {
@@ -196,8 +224,11 @@ impl Server {
                 .take(FORKS_AT_ONCE)
                 .map(|_| Socket::pair());
             let (lines, seats): (Vec<_>, Vec<_>) = pairs.collect::<io::Result<_>>()?;
-            self.ask(&seats.iter().map(AsRawFd::as_raw_fd).collect::<Vec<_>>())
-                .await?;
+            self.ask(
+                "fork",
+                &seats.iter().map(AsRawFd::as_raw_fd).collect::<Vec<_>>(),
+            )
+            .await?;
             drop(seats);
             for mut line in lines {
                 let pid = line.receive().await?;
@@ -230,6 +261,7 @@ impl ForkedProcess {
             "env": changes.iter().map(|(name, value)| (octets(*name), value.map(octets))).collect::<Vec<_>>(),
             "arguments": plan.argv[preload_spec.target.end..].iter().map(octets).collect::<Vec<_>>(),
             "cpus": affinity.map(|affinity| affinity.cpus.iter().collect::<Vec<_>>()),
+            "records": plan.local_rank.0 == 0,
             "numa": affinity.map(|affinity| affinity.numa),
             "memory": affinity.map(|affinity| affinity.memory),
         });

@@ -45,8 +45,10 @@ pub async fn run(
         node_rank,
         nodes,
         resumed,
+        ref checkpoint,
     } = *stage
     {
+        crate::checkpoints::settle(context, run, facts, checkpoint.as_deref());
         facts.prepared.resumed = resumed;
         facts.prepared.position = Some(Position {
             attempt,

@@ -4,7 +4,8 @@ use super::problems::Problem;
 use super::reader::settings;
 use super::section::{Section, keys};
 use super::sections::{
-    bind, checks, cluster, command, environment, faults, folders, hooks, metrics, output, setup,
+    bind, checkpoints, checks, cluster, command, environment, faults, folders, hooks, metrics,
+    output, setup,
 };
 use super::shape::{self, Field, SWITCH, Shape, Shape::*};
 use crate::values::{module_list, set};
@@ -49,6 +50,8 @@ pub const KEYS: Section<JobDraft> = keys! { |reader, node, draft|
     "monitor": Either(&[SWITCH, checks::MONITOR.shape()]), "Records the use of GPUs, CPUs and memory"
         => checks::monitor(reader, node, &mut draft.group.monitor);
     "restart": faults::RESTART.shape(), "What counts as a hang, and what follows a failure" => faults::RESTART.read(reader, node, &mut draft.group.restart);
+    "checkpoints": Either(&[Text, checkpoints::CHECKPOINTS.shape()]), "Where checkpoints are, so that each attempt gets the newest complete one"
+        => checkpoints::read(reader, node, &mut draft.group.checkpoints);
     "deadline": faults::DEADLINE.shape(), "What happens before the time limit and on preemption"
         => faults::DEADLINE.read(reader, node, draft.job.deadline.get_or_insert_default());
     "notify": faults::NOTIFY.shape(), "Who is told of restarts and of the end" => faults::NOTIFY.read(reader, node, &mut draft.job);

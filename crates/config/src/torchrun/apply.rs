@@ -297,6 +297,10 @@ impl Flags {
             self.read("hang-timeout", values::positive_duration)?,
         );
         set(
+            &mut draft.group.restart.hold,
+            self.read("hold", rankrun_text::parse_duration)?,
+        );
+        set(
             &mut draft.group.restart.spares,
             self.read("spares", count)?
                 .map(|spares| spares.min(NodeCount::MOST)),

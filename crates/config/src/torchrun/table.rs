@@ -79,6 +79,7 @@ pub const FLAGS: &[Flag] = flags! {
     "Supervision" {
         PET "max-restarts" = "N" => "Restart all ranks this often after a failure [default: 0]"
         OURS "hang-timeout" = "DURATION" => "End an attempt that makes no progress for this long, such as 10m"
+        OURS "hold" = "DURATION" => "After a failure, keep the nodes for this long and wait for `rankrun restart`"
         OURS "spares" = "N" => "Keep this many further nodes ready to take the place of bad ones"
         PET "shutdown-timeout" = "SECONDS" => "The grace period from the signal to the kill [default: 30]"
         PET "signals-to-handle" = "LIST" => "Signals that end the job, beside TERM, INT, HUP and QUIT"

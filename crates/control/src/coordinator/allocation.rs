@@ -4,11 +4,13 @@ use super::time_limit::{Action, End, FIRST_QUERY};
 use super::{Command, Coordinator, Routed, Term};
 use crate::group::GroupCoordinator;
 use crate::wire::Round;
-use rankrun_model::spec::Launcher;
+use rankrun_model::spec::{Deadline, Launcher};
 use rankrun_model::{AllocationStatus, Cause, EventKind, Kind, Signal, Summary};
 use rankrun_text as text;
 use std::time::Duration;
 
+pub(super) const FIRST_DRAIN_QUERY: Duration = Duration::from_secs(2);
+const LONGEST_DRAIN_PAUSE: Duration = Duration::from_secs(120);
 const NO_END_TIME: &str = "warning: the scheduler does not give the job's time limit, so the ranks may get no signal before it\n  hint: set deadline.limit";
 
 impl Coordinator {
@@ -77,13 +79,8 @@ impl Coordinator {
     }
 
     fn ask_for_checkpoint(&mut self, now: Duration, cause: &Cause, timeout: Duration) {
-        if let Some(signal) = self
-            .settings
-            .deadline
-            .as_ref()
-            .map(|deadline| deadline.signal)
-        {
-            self.each_group(|group| group.handle_deadline(now, cause.clone(), signal, timeout));
+        if let Some(deadline) = self.settings.deadline.clone() {
+            self.each_group(|group| group.handle_deadline(now, cause.clone(), &deadline, timeout));
         }
     }
 
@@ -98,9 +95,16 @@ impl Coordinator {
         };
         let deferred = std::mem::take(deferred);
         self.term = Term::EndsTheJob;
+        let has_own_signal = |deadline: &Deadline| {
+            self.groups.iter().any(|group| {
+                deadline
+                    .signal_for(&group.settings().spec)
+                    .is_some_and(|signal| signal != Signal::TERM)
+            })
+        };
         match (reason, &self.settings.deadline) {
             (Some(cause), Some(deadline))
-                if cause.kind == Kind::Preempted && deadline.signal != Signal::TERM =>
+                if cause.kind == Kind::Preempted && has_own_signal(deadline) =>
             {
                 self.term = Term::Replaced;
                 self.ask_for_checkpoint(now, &cause, deadline.margin);
@@ -109,6 +113,12 @@ impl Coordinator {
             (None, _) => {}
         }
         deferred
+    }
+
+    /// Asks often at first, since a node that was drained just as the job began is worth leaving soon.
+    pub(super) fn drained_answered(&mut self, now: Duration, hosts: &[String]) {
+        self.next_drain_query = Some(now + now.clamp(FIRST_DRAIN_QUERY, LONGEST_DRAIN_PAUSE));
+        self.each_group(|group| group.handle_drained(now, hosts));
     }
 
     /// The hosts to do without, if the job should run again to continue this run.

@@ -66,6 +66,8 @@ pub enum Input {
         status: Option<AllocationStatus>,
     },
     StopReason(Option<Cause>),
+    /// The allocation's nodes that the scheduler is draining.
+    Drained(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,6 +87,8 @@ pub enum Command {
     },
     /// Answer with [`Input::StopReason`].
     QueryStopReason,
+    /// Answer with [`Input::Drained`].
+    QueryDrained,
     /// With `requeue`, the job is to run again without those hosts.
     Exit {
         summary: Summary,
@@ -127,6 +131,8 @@ pub struct Coordinator {
     real_time: Duration,
     time_limit: Option<TimeLimit>,
     term: Term,
+    /// `None` while a query is out, and in a job that could not leave a drained node.
+    next_drain_query: Option<Duration>,
     /// In the order in which the groups ended.
     outcomes: Vec<Summary>,
     commands: VecDeque<Command>,
@@ -144,6 +150,8 @@ impl Coordinator {
                 .deadline
                 .as_ref()
                 .map(|deadline| TimeLimit::new(now, deadline, has_scheduler)),
+            next_drain_query: (has_scheduler && groups.iter().any(GroupCoordinator::can_move))
+                .then_some(now + allocation::FIRST_DRAIN_QUERY),
             settings,
             groups,
             sessions: Sessions::default(),
@@ -175,6 +183,7 @@ impl Coordinator {
             self.groups
                 .iter()
                 .filter_map(GroupCoordinator::deadline)
+                .chain(self.next_drain_query)
                 .min(),
         );
         Some(
@@ -209,6 +218,9 @@ impl Coordinator {
             .as_mut()
             .and_then(|limit| limit.handle_timeout(real_time));
         self.act_on_time_limit(now, action);
+        if self.next_drain_query.take_if(|at| now >= *at).is_some() {
+            self.commands.push_back(Command::QueryDrained);
+        }
         self.each_group(|group| group.handle_timeout(now));
         self.collect_commands();
     }
@@ -355,6 +367,7 @@ impl Coordinator {
                 clock,
                 status,
             } => self.allocation_answered(now, round, clock, status),
+            Input::Drained(hosts) => self.drained_answered(now, &hosts),
             Input::StopReason(reason) => {
                 for input in self.stop_reason_known(now, reason) {
                     self.dispatch(now, input);

@@ -96,7 +96,7 @@ impl GroupCoordinator {
             Phase::Running(running) => !running.is_cancelled() || running.is_draining(),
             Phase::Ending(ending) => ending.is_success() && self.roster.is_selected(id),
             Phase::Done => false,
-            Phase::Rendezvous(_) | Phase::Preparing(_) => true,
+            Phase::Rendezvous(_) | Phase::Preparing(_) | Phase::Held(_) => true,
         }
     }
 

@@ -1,20 +1,24 @@
 //! A group's decisions: who takes part, when an attempt starts and stops, and how the group ends.
 //!
 //! ```text
-//! Rendezvous ► Preparing (once, before, store, probes) ─► Running ─► Ending ─► Done
-//!     ▲                                                      │
-//!     └─────────────────────── restart ──────────────────────┘
+//! Rendezvous ► Preparing (once, checkpoint, before, store, probes) ─► Running ─► Ending ─► Done
+//!     ▲                                                                  │          ▲
+//!     └─────────────────────── restart ──────────────────────────────────┴─► Held ──┘
 //! ```
 
 mod absence;
 mod bad_hosts;
+mod checkpoints;
 mod ending;
 mod hang;
+mod hold;
 mod liveness;
+mod planned;
 mod policy;
 mod preflight;
 mod preparing;
 mod rendezvous;
+mod requests;
 mod roster;
 mod running;
 
@@ -23,12 +27,13 @@ use crate::state::{GroupState, PendingEvent};
 use crate::wire::{
     MpiInstallation, MpiLaunch, NodeTimeouts, Round, SETUP, ToAgent, ToCoordinator, Upload,
 };
+use planned::{Await, Then};
 use rankrun_model::health::Sample;
-use rankrun_model::spec::GroupSpec;
+use rankrun_model::spec::{Deadline, GroupSpec};
 use rankrun_model::stack_dump::StackDump;
 use rankrun_model::{
-    Answer, Attempt, Cause, EventKind, Interrupt, Kind, NodeId, RankPlan, Request, RunInfo, Signal,
-    Stage, StopMode, Summary,
+    Answer, Attempt, Cause, EventKind, Interrupt, Kind, NodeId, RankPlan, RunInfo, Signal, Stage,
+    StopMode, Summary,
 };
 use rankrun_plan::JobSize;
 use roster::Roster;
@@ -99,6 +104,8 @@ pub enum GroupTask {
     Answer(String, Answer),
     /// An attempt has failed and another follows. The text says how it is counted.
     AnnounceRestart(Cause, String),
+    /// The job has failed, and waits this long for `rankrun restart`.
+    AnnounceHold(Summary, Duration),
     /// Start agents again on these of the group's nodes.
     StartAgents {
         generation: u32,
@@ -117,6 +124,7 @@ enum Phase {
     Rendezvous(rendezvous::Rendezvous),
     Preparing(preparing::Preparing),
     Running(Box<running::Running>),
+    Held(Box<hold::Held>),
     Ending(ending::Ending),
     Done,
 }
@@ -127,6 +135,7 @@ impl Phase {
             Self::Rendezvous(_) => "waiting for nodes",
             Self::Preparing(_) => "preparing an attempt",
             Self::Running(_) => "running",
+            Self::Held(_) => "held",
             Self::Ending(_) => "ending",
             Self::Done => "over",
         }
@@ -157,6 +166,9 @@ pub struct GroupCoordinator {
     starts: BTreeMap<u32, Vec<u32>>,
     route: Option<preparing::KnownRoute>,
     resumed: bool,
+    resumption: checkpoints::Resumption,
+    /// That of the latest attempt that failed.
+    last_failure: Option<Summary>,
     preflight: Option<preflight::Preflight>,
     /// What the last preflight found, so that a restart does not repeat it.
     findings: Vec<rankrun_model::findings::Finding>,
@@ -199,6 +211,8 @@ impl GroupCoordinator {
             starts: BTreeMap::new(),
             route: None,
             resumed: false,
+            resumption: Default::default(),
+            last_failure: None,
             preflight: None,
             findings: Vec::new(),
             awaiting_stacks: Vec::new(),
@@ -234,9 +248,11 @@ impl GroupCoordinator {
                     .filter(|_| !running.awaits_stack_dump());
                 settle
                     .into_iter()
+                    .chain(running.plan_deadline())
                     .chain(running.silence_due(hang::HangTimeouts::of(&self.settings.spec.restart)))
                     .min()
             }
+            Phase::Held(held) => Some(held.until),
             Phase::Ending(_) => None,
             Phase::Done => return None,
         };
@@ -258,8 +274,12 @@ impl GroupCoordinator {
         match self.phase {
             Phase::Rendezvous(_) => self.try_to_start(now),
             Phase::Preparing(_) => self.preparing_timeout(now),
-            Phase::Running(_) => self.settle(now),
-            Phase::Ending(_) | Phase::Done => {}
+            Phase::Running(_) => {
+                self.advance_plan(now, None);
+                self.settle(now)
+            }
+            Phase::Held(ref held) if now >= held.until => self.end_hold(),
+            Phase::Held(_) | Phase::Ending(_) | Phase::Done => {}
         }
     }
 
@@ -305,6 +325,12 @@ impl GroupCoordinator {
                     waited: waited.as_secs_f64(),
                 },
             ),
+            ToCoordinator::Saves {
+                attempt,
+                answers,
+                report,
+            } => self.saves_reported(now, attempt, answers, report),
+            ToCoordinator::Degraded => self.move_away(now, &[id], "has a GPU that needs repair"),
             ToCoordinator::Interrupted(interrupt) => self.node_interrupted(now, id, interrupt),
             ToCoordinator::OutputLost(loss) => self.record(Some(id), EventKind::OutputLost(loss)),
             ToCoordinator::PreflightDone { round, answer } => self.checked(now, id, round, answer),
@@ -374,53 +400,37 @@ impl GroupCoordinator {
         self.record(None, kind);
     }
 
-    pub fn handle_request(&mut self, now: Duration, name: String, request: Request) {
-        let is_done = match request {
-            Request::Stop | Request::Kill => {
-                let mode = if request == Request::Kill {
-                    StopMode::Immediate
-                } else {
-                    StopMode::Graceful
-                };
-                self.handle_stop_cause(Cause::new(Kind::Cancelled, "stopped by `rankrun stop`"));
-                self.handle_interrupt(Interrupt {
-                    signal: Signal::TERM,
-                    mode,
-                });
-                true
-            }
-            Request::Restart => {
-                self.restart_uncounted("restarting, as `rankrun restart` asked".into())
-            }
-            Request::Stacks if self.request_stack_dump(now) => {
-                return self.awaiting_stacks.push(name);
-            }
-            Request::Stacks => false,
-        };
-        let refusal = || Answer::Refused("its ranks are not running at the moment".into());
-        self.task(GroupTask::Answer(
-            name,
-            if is_done { Answer::Done } else { refusal() },
-        ));
-    }
-
     /// Gives the reason for the interrupt that follows.
     pub fn handle_stop_cause(&mut self, cause: Cause) {
         self.stop_cause = Some(cause);
     }
 
-    /// Ends the job for `cause`. Ranks get `signal`, and `timeout` to save and exit by themselves.
+    /// Ends the job for `cause`. The ranks have `timeout` to save.
     pub fn handle_deadline(
         &mut self,
         now: Duration,
         cause: Cause,
-        signal: Signal,
+        deadline: &Deadline,
         timeout: Duration,
     ) {
+        let (why, until) = (cause.what.clone(), now + timeout);
         let summary = Summary::stopped(cause, Signal::TERM);
+        let (signal, has_checkpoints) = (
+            deadline.signal_for(&self.settings.spec),
+            self.settings.spec.checkpoints.is_some(),
+        );
         match self.phase {
             Phase::Rendezvous(_) | Phase::Preparing(_) => self.end(summary),
-            Phase::Running(_) => self.drain(now + timeout, signal, summary),
+            Phase::Running(_) => {
+                let (then, awaits) = (
+                    Then::End(summary.clone().into()),
+                    Await::NewCheckpoint { until: Some(until) },
+                );
+                if !(has_checkpoints && self.plan_stop(now, then, awaits, why)) {
+                    self.drain(until, signal.filter(|_| !has_checkpoints), summary);
+                }
+            }
+            Phase::Held(_) => self.end_hold(),
             Phase::Ending(_) | Phase::Done => {}
         }
     }
@@ -441,6 +451,11 @@ impl GroupCoordinator {
         }
     }
 
+    /// Of the agents that rankrun started, too few are left for another attempt.
+    fn has_too_few_nodes(&self) -> bool {
+        self.settings.launcher_starts_agents && self.remaining() < self.bounds().0
+    }
+
     fn has_begun(&self) -> bool {
         self.state.attempts > self.earlier_attempts
     }
@@ -453,6 +468,7 @@ impl GroupCoordinator {
         match self.phase {
             Phase::Rendezvous(_) | Phase::Preparing(_) => self.end(summary),
             Phase::Running(_) => self.cancel_attempt(interrupt, summary),
+            Phase::Held(_) => self.end_hold(),
             Phase::Ending(_) => self.interrupt_ending(interrupt, summary),
             Phase::Done => {}
         }
@@ -468,7 +484,7 @@ impl GroupCoordinator {
             return;
         };
         let host = node.join.host.clone();
-        if in_attempt && !could_go_on || matches!(self.phase, Phase::Ending(_)) {
+        if in_attempt && !could_go_on || matches!(self.phase, Phase::Ending(_) | Phase::Held(_)) {
             return self.cancel(interrupt, Some(host));
         }
         node.leaving = Some(Summary::stopped_by(interrupt.signal, Some(host.clone())));
@@ -495,6 +511,8 @@ impl GroupCoordinator {
             Phase::Rendezvous(_) => self.rendezvous_without(now, cause),
             Phase::Preparing(_) => self.prepare_without(now, id, cause),
             Phase::Running(_) => self.run_without(now, id, cause),
+            Phase::Held(_) if self.has_too_few_nodes() => self.end_hold(),
+            Phase::Held(_) => {}
             Phase::Ending(_) => self.end_without(id, cause),
             Phase::Done => {}
         }

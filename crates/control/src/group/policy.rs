@@ -28,6 +28,8 @@ pub struct Reach {
     /// It gave progress in a way that the user chose.
     pub signalled_progress: bool,
     pub lasted: Duration,
+    /// It completed a checkpoint.
+    pub has_saved: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -78,10 +80,11 @@ pub fn decide(
     reach: Reach,
     nodes: Nodes,
 ) -> Decision {
-    let got_further = match reach.step {
-        Some(_) => reach.step > budget.furthest_step,
-        None => reach.signalled_progress || reach.lasted >= LONG_ATTEMPT,
-    };
+    let got_further = reach.has_saved
+        || match reach.step {
+            Some(_) => reach.step > budget.furthest_step,
+            None => reach.signalled_progress || reach.lasted >= LONG_ATTEMPT,
+        };
     budget.furthest_step = budget.furthest_step.max(reach.step);
     budget.failures_without_progress = if got_further {
         1

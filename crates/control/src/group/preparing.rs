@@ -25,6 +25,7 @@ pub struct Preparing {
 #[derive(Debug)]
 enum Step {
     Once,
+    Choose,
     Before,
     Store,
     Probe(Probing),
@@ -52,11 +53,19 @@ pub struct KnownRoute {
 impl GroupCoordinator {
     pub(super) fn prepare(&mut self, now: Duration, members: Vec<NodeId>) {
         let step = if self.once_done {
-            Step::Before
+            self.step_after_once()
         } else {
             Step::Once
         };
         self.begin_step(now, members, step);
+    }
+
+    fn step_after_once(&self) -> Step {
+        if self.settings.spec.checkpoints.is_some() {
+            Step::Choose
+        } else {
+            Step::Before
+        }
     }
 
     fn begin_step(&mut self, now: Duration, members: Vec<NodeId>, step: Step) {
@@ -66,7 +75,7 @@ impl GroupCoordinator {
             members.len() as u32,
         );
         let asked = match step {
-            Step::Once | Step::Store => &members[..1],
+            Step::Once | Step::Choose | Step::Store => &members[..1],
             Step::Before => &members[..],
             Step::Probe(_) => &members[1..],
             Step::Checks => &[],
@@ -77,6 +86,10 @@ impl GroupCoordinator {
                     round,
                     stage: Stage::Once,
                 },
+                Step::Choose => ToAgent::Prepare {
+                    round,
+                    stage: Stage::ChooseCheckpoint(self.state.checkpoints.clone()),
+                },
                 Step::Before => ToAgent::Prepare {
                     round,
                     stage: Stage::Before {
@@ -84,6 +97,11 @@ impl GroupCoordinator {
                         node_rank,
                         nodes,
                         resumed: self.resumed,
+                        checkpoint: self
+                            .resumption
+                            .chosen
+                            .as_ref()
+                            .map(|chosen| chosen.name.clone()),
                     },
                 },
                 Step::Store => ToAgent::OpenStore { round },
@@ -129,7 +147,10 @@ impl GroupCoordinator {
         let Some(preparing) = self.answered(id, round) else {
             return;
         };
-        let once = matches!(preparing.step, Step::Once);
+        let (once, choose) = (
+            matches!(preparing.step, Step::Once),
+            matches!(preparing.step, Step::Choose),
+        );
         let fewer = report
             .nodes
             .filter(|nodes| (1..preparing.members.len() as u32).contains(nodes));
@@ -153,7 +174,14 @@ impl GroupCoordinator {
             self.roster.select(&kept);
             self.settings.size = JobSize::exactly(nodes);
         }
-        let stage = if once { "once" } else { "before" }.into();
+        let stage = if once {
+            "once"
+        } else if choose {
+            "checkpoint"
+        } else {
+            "before"
+        }
+        .into();
         self.record(
             Some(id),
             EventKind::StageEnded {
@@ -167,12 +195,22 @@ impl GroupCoordinator {
         }
         self.once_done = true;
         self.roster.set_procs(id, Some(report.procs));
+        if choose && !self.checkpoint_chosen(now, report.checkpoint) {
+            return;
+        }
         if let Some(members) = members {
-            self.begin_step(now, members, if once { Step::Before } else { Step::Store });
+            let next = if once {
+                self.step_after_once()
+            } else if choose {
+                Step::Before
+            } else {
+                Step::Store
+            };
+            self.begin_step(now, members, next);
         }
     }
 
-    /// A node that fails its checks gives way to a spare. Anything else ends the job.
+    /// A node that fails its checks gives way to a spare. Anything else fails the job.
     pub(super) fn failed_to_start(&mut self, now: Duration, cause: Cause) {
         if let (Kind::CheckFailed, Some(host)) = (cause.kind, &cause.host) {
             let healthy = self.roster.healthy();
@@ -182,7 +220,7 @@ impl GroupCoordinator {
                 return self.start_again(now, Some(Summary::failure(cause)));
             }
         }
-        self.end(Summary::failure(cause));
+        self.hold_or_end(now, Summary::failure(cause));
     }
 
     pub(super) fn store_opened(

@@ -138,7 +138,7 @@ impl GroupCoordinator {
             }
             (None, _) => {
                 self.roster.set_procs(id, Some(report.procs));
-                self.grow();
+                self.grow(now);
             }
             (Some(cause), Phase::Rendezvous(_)) if !self.has_begun() && self.surplus() == 0 => {
                 self.end(Summary::failure(cause));
@@ -195,7 +195,7 @@ impl GroupCoordinator {
     }
 
     pub(super) fn rendezvous_without(&mut self, now: Duration, cause: Cause) {
-        if self.settings.launcher_starts_agents && self.remaining() < self.bounds().0 {
+        if self.has_too_few_nodes() {
             self.end(Summary::failure(cause));
         } else {
             self.try_to_start(now);

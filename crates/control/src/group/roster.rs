@@ -234,9 +234,13 @@ impl Roster {
 
     /// Ready nodes that have had no fault.
     pub fn healthy(&self) -> usize {
-        self.nodes
-            .values()
-            .filter(|node| node.procs.is_some() && !node.suspect)
+        self.healthy_without(&[])
+    }
+
+    pub fn healthy_without(&self, ids: &[NodeId]) -> usize {
+        let nodes = self.nodes.iter();
+        nodes
+            .filter(|(id, node)| node.procs.is_some() && !node.suspect && !ids.contains(id))
             .count()
     }
 

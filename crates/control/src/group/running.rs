@@ -1,6 +1,8 @@
 //! One attempt: watches its ranks, stops them together, and finds out why once all are gone.
 
+use super::checkpoints::Saves;
 use super::hang::{HangTimeouts, HangWatch};
+use super::planned::{Await, PlannedStop, Then};
 use super::policy::{self, Decision, Nodes, Reach};
 use super::{GroupCoordinator, GroupTask, Phase};
 use crate::wire::{MpiLaunch, MpiNode, ToAgent};
@@ -19,6 +21,9 @@ use std::time::Duration;
 const WAIT_FOR_CULPRIT: Duration = Duration::from_secs(3);
 /// A rank that died of TERM may only have got the scheduler's signal a moment before we do.
 const WAIT_FOR_SIGNAL: Duration = Duration::from_millis(200);
+
+/// Once one rank has saved and left, the others have this long to do the same.
+const WAIT_FOR_SAVERS: Duration = Duration::from_secs(1800);
 
 #[derive(Debug)]
 pub struct Running {
@@ -42,6 +47,8 @@ pub struct Running {
     timeout_dump: TimeoutDump,
     /// The ranks have been asked for a checkpoint, and have until `settle_until` whatever one does.
     draining: bool,
+    pub plan: Option<PlannedStop>,
+    pub saves: Saves,
 }
 
 /// Where the other ranks were when the first timed out in a collective.
@@ -83,6 +90,65 @@ impl Running {
 
     pub fn is_cancelled(&self) -> bool {
         matches!(self.reason, Some(Reason::Cancelled(_)))
+    }
+
+    /// It will not be followed by another attempt.
+    pub fn is_ending(&self) -> bool {
+        self.is_cancelled()
+            || self
+                .plan
+                .as_ref()
+                .is_some_and(|plan| matches!(plan.then, Then::End(_)))
+    }
+
+    pub fn first_node(&self) -> Option<NodeId> {
+        self.places
+            .iter()
+            .find(|(_, place)| place.node_rank.0 == 0)
+            .map(|(id, _)| *id)
+    }
+
+    pub fn plan_deadline(&self) -> Option<Duration> {
+        self.plan.as_ref().filter(|_| !self.stopping)?.deadline()
+    }
+
+    /// From now on a rank that exits may only be following the signal.
+    pub fn note_checkpoint_signal(&mut self) {
+        self.draining = true;
+    }
+
+    /// Makes the planned stop the reason for the attempt's end.
+    pub fn adopt_plan(&mut self) {
+        match (self.plan.as_ref().map(|plan| &plan.then), &self.reason) {
+            (None, _) | (_, Some(Reason::Cancelled(_))) => {}
+            (Some(Then::End(summary)), _) => {
+                self.reason = Some(Reason::Cancelled(*summary.clone()))
+            }
+            (Some(Then::Restart), _) => {
+                self.reason.get_or_insert(Reason::Requested);
+            }
+        }
+    }
+
+    /// Settles an attempt whose ranks have gone, perhaps before its planned stop. Gives the
+    /// checkpoint signal if that killed a rank.
+    fn close_plan(&mut self) -> Option<Signal> {
+        let plan = self.plan.as_ref()?;
+        let (signal, has_saved) = (plan.signal, plan.has_new_checkpoint(self.saves.count));
+        let is_end = matches!(plan.then, Then::End(_));
+        let fatal = signal.filter(|signal| {
+            self.exits.iter().any(|timed| {
+                timed.exit.failed() && timed.exit.status == ExitStatus::Signal(*signal)
+            })
+        });
+        // Programs that save on a signal exit with any status.
+        if signal.is_some() && (has_saved || fatal.is_some() || self.all_succeeded()) {
+            self.exits.clear();
+            self.adopt_plan();
+        } else if is_end && !self.all_succeeded() {
+            self.adopt_plan();
+        }
+        fatal
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -192,6 +258,7 @@ impl GroupCoordinator {
                 members,
                 main_address,
                 main_port,
+                checkpoint: self.resumption.chosen.clone(),
             },
         );
         if self.settings.spec.launcher == Launcher::Mpi {
@@ -229,8 +296,10 @@ impl GroupCoordinator {
             watch: HangWatch::new(now),
             timeout_dump: TimeoutDump::NotNeeded,
             draining: false,
+            plan: None,
+            saves: Saves::default(),
         }));
-        self.grow();
+        self.grow(now);
     }
 
     /// The nodes and the ranks of the attempt that is running.
@@ -326,7 +395,22 @@ impl GroupCoordinator {
         if needs_dump {
             running.timeout_dump = TimeoutDump::Awaited;
         }
-        if !running.stopping && !running.draining {
+        let is_saving_to_restart = running.draining && !running.is_ending();
+        let has_crashed = exit.failed()
+            && !exit.is_victim()
+            && (exit.words.error.is_some() || matches!(exit.status, ExitStatus::Signal(_)));
+        if is_saving_to_restart && !running.stopping {
+            let until = if has_crashed {
+                now
+            } else {
+                now + WAIT_FOR_SAVERS
+            };
+            running.settle_until = Some(
+                running
+                    .settle_until
+                    .map_or(until, |earlier| earlier.min(until)),
+            );
+        } else if !running.stopping && !running.draining {
             if exit.failed() && !exit.is_victim() {
                 let until = if from_outside {
                     now + WAIT_FOR_SIGNAL
@@ -371,7 +455,7 @@ impl GroupCoordinator {
         }
     }
 
-    fn stop_ranks(&mut self, interrupt: Interrupt) {
+    pub(super) fn stop_ranks(&mut self, interrupt: Interrupt) {
         let Some(running) = self.running(self.attempt()) else {
             return;
         };
@@ -395,22 +479,9 @@ impl GroupCoordinator {
         self.stop_ranks(Interrupt::TERMINATE);
     }
 
-    /// Restarts the ranks without counting it as a failure. `false` where they are not running.
-    pub(super) fn restart_uncounted(&mut self, why: String) -> bool {
-        let Some(running) = self
-            .running(self.attempt())
-            .filter(|running| running.is_undisturbed())
-        else {
-            return false;
-        };
-        running.reason = Some(Reason::Requested);
-        self.notice(why);
-        self.stop_ranks(Interrupt::TERMINATE);
-        true
-    }
-
-    pub(super) fn drain(&mut self, until: Duration, signal: Signal, summary: Summary) {
-        let is_open = |running: &&mut Running| !running.is_cancelled() && !running.all_succeeded();
+    /// Lets the ranks save and exit by themselves. Without a `signal`, they are already stopping.
+    pub(super) fn drain(&mut self, until: Duration, signal: Option<Signal>, summary: Summary) {
+        let is_open = |running: &&mut Running| !running.is_ending() && !running.all_succeeded();
         let Some(running) = self.running(self.attempt()).filter(is_open) else {
             return;
         };
@@ -420,7 +491,10 @@ impl GroupCoordinator {
             .map(|cause| cause.what.clone())
             .unwrap_or_default();
         running.reason = Some(Reason::Cancelled(summary));
-        if running.is_undisturbed() {
+        if !running.stopping {
+            running.settle_until = running.settle_until.map(|earlier| earlier.min(until));
+        }
+        if let Some(signal) = signal.filter(|_| running.is_undisturbed()) {
             (running.draining, running.settle_until) = (true, Some(until));
             self.notice(format!(
                 "{what}; sending {signal} and waiting for the ranks to exit"
@@ -430,16 +504,25 @@ impl GroupCoordinator {
     }
 
     /// Takes in a node that came late, unless ranks have begun to finish.
-    pub(super) fn grow(&mut self) {
+    pub(super) fn grow(&mut self, now: Duration) {
         let Phase::Running(running) = &self.phase else {
             return;
         };
         let size = running.places.len();
-        if size < self.bounds().1 && running.exits.is_empty() && self.roster.newcomers() > 0 {
-            self.restart_uncounted(format!(
+        if size < self.bounds().1
+            && running.exits.is_empty()
+            && running.plan.is_none()
+            && self.roster.newcomers() > 0
+        {
+            let why = format!(
                 "a node has joined; restarting to grow from {}",
                 text::counted(size, "node")
-            ));
+            );
+            let awaits = match self.checkpoint_signal() {
+                Some(_) => Await::NewCheckpoint { until: None },
+                None => Await::CurrentSave,
+            };
+            self.plan_stop(now, Then::Restart, awaits, why);
         }
     }
 
@@ -501,7 +584,15 @@ impl GroupCoordinator {
         }
     }
 
-    fn conclude(&mut self, now: Duration, running: Running) {
+    fn conclude(&mut self, now: Duration, mut running: Running) {
+        if let Some(signal) = running.close_plan() {
+            self.notice(format!("warning: {signal} killed the ranks, so they saved nothing\n  hint: name a checkpoint signal only if the program handles it"));
+        }
+        if let Some(name) = running.saves.saving.as_ref().filter(|_| running.stopping) {
+            self.notice(format!(
+                "warning: {name} was still being saved when the ranks were stopped"
+            ));
+        }
         let is_requested = matches!(running.reason, Some(Reason::Requested));
         let unexplained =
             || Summary::failure(Cause::new(Kind::Unknown, "not every rank ran to its end"));
@@ -576,8 +667,14 @@ impl GroupCoordinator {
                 .max(),
             signalled_progress: running.watch.signalled,
             lasted: now.saturating_sub(running.watch.began),
+            has_saved: running.saves.count > 0,
         };
         let mut budget = self.state.budget.clone();
+        let unloadable = self.unloadable(&cause, &summary, reach);
+        if unloadable.is_some() {
+            // The next attempt reads other input, so the same error says nothing about it.
+            (budget.last_error, budget.failures_without_progress) = (None, 0);
+        }
         let decision = if is_outage {
             policy::after_outage(&mut budget, nodes)
         } else {
@@ -588,9 +685,12 @@ impl GroupCoordinator {
                 if let Some(why) = why {
                     self.notice(why);
                 }
-                self.end(summary);
+                self.hold_or_end(now, summary);
             }
             Decision::Restart { delay, counted } => {
+                if unloadable.is_some() {
+                    budget.last_error = None;
+                }
                 self.record(None, EventKind::RestartDecided { budget });
                 self.fence = self.fence.max(now + delay);
                 let after = if delay.is_zero() {
@@ -600,13 +700,18 @@ impl GroupCoordinator {
                 };
                 self.notice(format!("{}; {counted}{after}", cause.what));
                 self.task(GroupTask::AnnounceRestart(cause, counted));
+                if let Some(checkpoint) = unloadable {
+                    self.notice(format!("warning: two attempts have failed while loading {}; falling back to the checkpoint before it", checkpoint.name));
+                    self.record(None, EventKind::CheckpointRejected { checkpoint });
+                }
+                self.last_failure = Some(summary.clone());
                 self.start_again(now, Some(summary));
             }
         }
     }
 
     fn restart(&mut self, now: Duration) {
-        if self.settings.launcher_starts_agents && self.remaining() < self.bounds().0 {
+        if self.has_too_few_nodes() {
             return self.end(Summary::failure(Cause::new(
                 Kind::NodeLost,
                 policy::TOO_FEW,

@@ -91,7 +91,7 @@ fn only_a_fatal_xid_on_the_jobs_own_gpu_ends_an_attempt() {
                     assert!(is_news && stops_on_xid && code == OFF_THE_BUS);
                     assert_eq!(cause.rank, Some(Rank(gpu)));
                 }
-                [GpuVerdict::Warn(_)] => {
+                [GpuVerdict::Warn { .. }] => {
                     assert!(is_news && !(stops_on_xid && code == OFF_THE_BUS));
                     was_warned_of_fatal |= code == OFF_THE_BUS;
                 }

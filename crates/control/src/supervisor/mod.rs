@@ -57,6 +57,10 @@ pub enum Command {
     DumpStacks {
         round: Round,
     },
+    /// Answer with [`ToCoordinator::Saves`] through [`Input::Send`].
+    WatchSaves {
+        round: Round,
+    },
     /// To each live rank's process group.
     SignalGroups(Signal),
     /// To each live rank's main process alone.
@@ -331,6 +335,7 @@ impl Supervisor {
             ToAgent::Pass(signal) => return self.pass(now, signal, true),
             ToAgent::Notice(text) => Command::Print(text),
             ToAgent::DumpStacks { round } => Command::DumpStacks { round },
+            ToAgent::WatchSaves { round } => Command::WatchSaves { round },
             ToAgent::Preflight { round, order } if self.run.is_some() => {
                 Command::Preflight { round, order }
             }

@@ -4,11 +4,13 @@ use super::Driver;
 use crate::remote_output::RemoteOutput;
 use crate::supervision::Work;
 use crate::view::render;
-use rankrun_model::{EventKind, StopMode, Summary};
+use rankrun_model::{EventKind, Recovery, StopMode, Summary};
+use rankrun_rundir::RunDir;
+use rankrun_rundir::analysis::{self, Run, Sources};
 use rankrun_sys::Ignore;
 use rankrun_sys::files::stall_timeout;
-use rankrun_sys::process::{SignalEvent, SignalEvents};
-use rankrun_sys::tasks::timeout;
+use rankrun_sys::process::{SignalEvent, SignalEvents, host_name};
+use rankrun_sys::tasks::{on_thread, timeout};
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
@@ -17,6 +19,9 @@ use tokio::time::{Instant, sleep_until};
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// What a user who has asked for the end still waits: for all output, and then for each last step.
 const HURRIED: Duration = Duration::from_millis(500);
+
+/// The job holds its nodes while its record is read back.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Waits in a way that a signal cuts short.
 struct Waiter {
@@ -47,6 +52,17 @@ impl Waiter {
             }
         }
     }
+}
+
+/// It needs the ranks' output, so it is added to an outcome that has already been recorded.
+async fn read_recovery(dir: RunDir) -> Option<Box<Recovery>> {
+    let read = move || {
+        let (status, history) = Run::open(dir, host_name(), Sources::default())
+            .read()
+            .ok()?;
+        Some(Box::new(analysis::recovery(&status, &history)))
+    };
+    timeout(READ_TIMEOUT, on_thread(read)).await.ok()?.ok()?
 }
 
 impl Driver {
@@ -93,7 +109,7 @@ impl Driver {
 
     pub(super) async fn finish(
         mut self,
-        summary: Summary,
+        mut summary: Summary,
         requeue: Option<Vec<String>>,
         signals: SignalEvents,
     ) -> Summary {
@@ -111,6 +127,18 @@ impl Driver {
         }
         waiter.wait(self.settle_output()).await;
         self.settle_record(&mut waiter).await;
+        if let [group] = &self.groups[..]
+            && group.journal.has_recovery
+        {
+            summary.recovery = waiter
+                .wait(read_recovery(RunDir::at(&self.run.dir)))
+                .await
+                .flatten();
+            group.journal.recorder.summary(summary.clone());
+            waiter
+                .wait(timeout(READ_TIMEOUT, group.journal.recorder.flush()))
+                .await;
+        }
         let Self {
             view,
             launch,

@@ -6,7 +6,7 @@ mod start;
 use crate::journal::Journal;
 use crate::remote_output::RemoteOutput;
 use crate::supervision::{Incoming, Work};
-use crate::view::View;
+use crate::view::{View, render};
 use crate::webhook::Webhook;
 use rankrun_control::coordinator::{Command, FIRST_QUERY, Input};
 use rankrun_control::group::GroupTask;
@@ -171,6 +171,11 @@ impl Driver {
                     })
                 })
             }
+            Work::Command(Command::QueryDrained) => self.spawn(async |launch, worker| {
+                Some(Input::Drained(
+                    launch.allocation.drained_nodes(&worker.children).await,
+                ))
+            }),
             Work::Command(Command::QueryStopReason) => self.spawn(async |launch, worker| {
                 Some(Input::StopReason(
                     launch.allocation.stop_reason(&worker.children).await,
@@ -209,13 +214,15 @@ impl Driver {
                 .recorder
                 .with_dir(move |dir| dir.answer(&name, &answer)),
             GroupTask::AnnounceRestart(cause, counted) => {
-                let Some(webhook) = self.webhook() else {
-                    return;
-                };
-                self.spawn(async move |_, _| {
-                    let text = webhook.post(webhook.restart(&cause, &counted)).await?;
-                    Some(Input::Event(id, EventKind::Notice { text }))
-                });
+                self.notify(id, |webhook| webhook.restart(&cause, &counted))
+            }
+            GroupTask::AnnounceHold(summary, hold) => {
+                let run = journal.run.clone();
+                self.console.print(render(|| {
+                    (self.view.closing)(&summary, Some(&run))
+                        + &(self.view.held)(&self.launch, &run, hold)
+                }));
+                self.notify(id, |webhook| webhook.held(&summary, hold));
             }
             GroupTask::StartAgents {
                 generation,
@@ -223,6 +230,16 @@ impl Driver {
             } => self.start_agents_of(id, generation, positions),
             GroupTask::StartMpi(ranks) => self.start_mpi(id, ranks),
             GroupTask::StopMpi | GroupTask::RecordOutcome(_) => self.group(id).mpi_attempt = None,
+        }
+    }
+
+    fn notify(&self, id: GroupId, message: impl FnOnce(&Webhook) -> serde_json::Value) {
+        if let Some(webhook) = self.webhook() {
+            let message = message(&webhook);
+            self.spawn(async move |_, _| {
+                let text = webhook.post(message).await?;
+                Some(Input::Event(id, EventKind::Notice { text }))
+            });
         }
     }
 

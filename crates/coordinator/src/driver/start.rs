@@ -84,10 +84,7 @@ fn open_group(
 ) -> Result<(Group, GroupCoordinator), Error> {
     let state = GroupState::restore(new.dir.events()?.map(PendingEvent::from));
     let (requests, id) = (inbox.clone(), group.id);
-    new.dir
-        .watch_requests(process::user_id(), move |name, request| {
-            requests.send(Incoming::Input(Input::Request(id, name, request)))
-        })?;
+    let dir = new.dir.clone();
     let metrics = group
         .spec
         .metrics
@@ -120,6 +117,11 @@ fn open_group(
         spec: group.spec.clone(),
     };
     let journal = Journal::open(new, launch, Some(group.spec))?;
+    dir.watch_requests(
+        process::user_id(),
+        Arc::clone(&journal.is_held),
+        move |name, request| requests.send(Incoming::Input(Input::Request(id, name, request))),
+    )?;
     Ok((
         Group {
             journal,

@@ -1,7 +1,7 @@
 //! How a job notices faults, and what it does about them.
 
 use crate::Signal;
-use crate::spec::Argument;
+use crate::spec::{Argument, GroupSpec};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -30,6 +30,8 @@ pub struct Restart {
     pub bad_losses: Option<u32>,
     /// Ranks can be asked for their stacks without ptrace. `None` leaves it to the kind of job.
     pub stacks: Option<bool>,
+    /// How long a job that has failed for good waits for `rankrun restart`.
+    pub hold: Option<Duration>,
 }
 
 impl Restart {
@@ -50,18 +52,29 @@ impl Restart {
 pub struct Deadline {
     /// How long before the limit the ranks get `signal`.
     pub margin: Duration,
-    pub signal: Signal,
+    /// `None` where the job names none. See [`Self::signal_for`].
+    pub signal: Option<Signal>,
     pub requeue: bool,
     pub max_requeues: u32,
     /// A limit of the job's own, counted from its start.
     pub limit: Option<Duration>,
 }
 
+impl Deadline {
+    /// A job that declares its checkpoints can stop after the next one, so it gets no signal by default.
+    pub fn signal_for(&self, group: &GroupSpec) -> Option<Signal> {
+        match &group.checkpoints {
+            Some(checkpoints) => checkpoints.signal,
+            None => self.signal.or(Some(Signal::USR1)),
+        }
+    }
+}
+
 impl Default for Deadline {
     fn default() -> Self {
         Self {
             margin: Duration::from_secs(300),
-            signal: Signal::USR1,
+            signal: None,
             requeue: false,
             max_requeues: 100,
             limit: None,

@@ -5,8 +5,8 @@ use crate::spec::bind::Bind;
 use crate::spec::checks::{Checks, Monitor};
 use crate::spec::metrics::{Golden, Metrics};
 use crate::spec::{
-    Argument, Caches, Container, Dirs, EnvFile, EnvRule, Hooks, Launcher, Logs, NodeCount,
-    ProcCount, Rendezvous, Restart, Setting, Setup, SlurmOption, Template, Wrap,
+    Argument, Caches, Checkpoints, Container, Dirs, EnvFile, EnvRule, Hooks, Launcher, Logs,
+    NodeCount, ProcCount, Rendezvous, Restart, Setting, Setup, SlurmOption, Template, Wrap,
 };
 use crate::{Environment, Signal, Signature, StoreOwner};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,7 @@ pub struct GroupSpec {
     pub network: Network,
     pub launcher: Launcher,
     pub restart: Restart,
+    pub checkpoints: Option<Checkpoints>,
     /// A site's own, beside the built-in ones.
     pub signatures: Vec<Signature>,
     /// Python modules that one process imports for all of a node's ranks, or `auto`.

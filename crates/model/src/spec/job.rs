@@ -64,14 +64,23 @@ pub struct JobDraft {
 
 impl JobDraft {
     pub fn finish(&self) -> JobSpec {
-        let group = GroupSpec {
+        let mut group = GroupSpec {
             name: self.group.torch.role.clone(),
             workdir: self.job.workdir.clone(),
             behaviour: self.behaviour(),
             ..self.group.clone()
         };
+        let mut deadline = self.job.deadline.clone();
+        if let Some(checkpoints) = &mut group.checkpoints {
+            // A program that can save on request should do so before a time limit, too.
+            if checkpoints.signal.is_some() {
+                deadline.get_or_insert_default();
+            }
+            checkpoints.signal = checkpoints.signal.or_else(|| deadline.as_ref()?.signal);
+        }
         JobSpec {
             groups: vec![group],
+            deadline,
             ..self.job.clone()
         }
     }

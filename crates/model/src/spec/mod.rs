@@ -1,6 +1,7 @@
 //! The specification of a job. Every front end produces one, and nothing after them asks which did.
 
 pub mod bind;
+mod checkpoints;
 pub mod checks;
 mod faults;
 mod group;
@@ -17,6 +18,7 @@ mod steps;
 pub mod template;
 mod variables;
 
+pub use checkpoints::{Checkpoints, Completeness};
 pub use faults::{Deadline, Restart};
 pub use group::{Behaviour, Command, GroupSpec, Network, Program, Stop, Torch};
 pub use job::{Forward, JobDraft, JobSpec};

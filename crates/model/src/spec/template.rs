@@ -10,6 +10,7 @@ const ON_NODE: &[&str] = &["run_dir", "host", "workdir"];
 /// Those that are the same for all of a node's ranks in one attempt.
 const IN_ATTEMPT: &[&str] = &[
     "attempt",
+    "checkpoint",
     "node_rank",
     "nodes",
     "world_size",

@@ -4,7 +4,9 @@ use crate::views;
 use anyhow::Result;
 use jiff::Timestamp;
 use rankrun_model::{Environment, FORMAT, Kind, RunInfo};
+use rankrun_rundir::Liveness;
 use rankrun_rundir::RunDir;
+use rankrun_rundir::analysis::History;
 use rankrun_rundir::analysis::RunPhase;
 use serde::Serialize;
 use std::io::Write;
@@ -33,11 +35,13 @@ struct Row {
 fn describe((info, dir): (RunInfo, RunDir), host: &str) -> Row {
     let (is_locked, liveness) = (dir.is_locked(), dir.liveness(host));
     let summary = dir.summary().ok().flatten();
+    let is_held = liveness == Liveness::Running
+        && History::read(&dir).is_ok_and(|history| history.held.is_some());
     Row {
         id: info.id.to_string(),
         name: dir.job().unwrap_or_default().load().0.job.name,
         started: info.started,
-        state: RunPhase::of(liveness, is_locked, summary.as_ref()).name(),
+        state: RunPhase::of(liveness, is_locked, is_held, summary.as_ref()).name(),
         exit_code: summary.as_ref().map(|summary| summary.exit_code),
         kind: summary
             .and_then(|summary| summary.cause)

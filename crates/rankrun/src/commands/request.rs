@@ -30,6 +30,18 @@ pub struct StopOptions {
 }
 
 #[derive(clap::Args)]
+pub struct RestartOptions {
+    #[command(flatten)]
+    target: Target,
+    /// Ask for a checkpoint first, and restart once it is complete
+    #[arg(long)]
+    save: bool,
+    /// Go on without these hosts: a,b or gpu[01-04]
+    #[arg(long, value_name = "HOSTS")]
+    exclude: Vec<String>,
+}
+
+#[derive(clap::Args)]
 pub struct StacksOptions {
     #[command(flatten)]
     target: Target,
@@ -75,14 +87,27 @@ pub fn stop(options: &StopOptions, env: &Environment) -> Result<u8> {
     Ok(0)
 }
 
-pub fn restart(target: &Target, env: &Environment) -> Result<u8> {
-    let dir = rankrun_rundir::find(env, target.run.as_deref())?;
-    ask(&dir, Request::Restart)?;
-    writeln!(
-        views::stdout(),
-        "{} is restarting its ranks",
-        dir.path().display()
+pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
+    let dir = rankrun_rundir::find(env, options.target.run.as_deref())?;
+    let lists = options
+        .exclude
+        .iter()
+        .map(|list| text::hostlist::expand(list));
+    let (save, exclude) = (options.save, lists.collect::<Result<Vec<_>, _>>()?.concat());
+    ask(
+        &dir,
+        if save || !exclude.is_empty() {
+            Request::PlannedRestart { save, exclude }
+        } else {
+            Request::Restart
+        },
     )?;
+    let doing = if save {
+        "will restart its ranks once a new checkpoint is complete"
+    } else {
+        "is restarting its ranks"
+    };
+    writeln!(views::stdout(), "{} {doing}", dir.path().display())?;
     Ok(0)
 }
 

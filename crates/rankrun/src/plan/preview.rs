@@ -62,6 +62,7 @@ pub fn first_attempt() -> Stage {
         node_rank: NodeRank(0),
         nodes: 1,
         resumed: false,
+        checkpoint: None,
     }
 }
 
@@ -149,7 +150,30 @@ fn predict_facts(
             facts.python.get_or_insert("python".into());
         }
     }
+    facts.prepared.checkpoint = newest_checkpoint(inspector, &facts);
     Ok(facts)
+}
+
+/// As things stand on this machine. A plan runs none of the job's commands.
+fn newest_checkpoint(inspector: &Inspector, facts: &NodeFacts) -> Option<String> {
+    let spec = inspector.group.checkpoints.clone()?;
+    let path = Scope {
+        group: &inspector.group,
+        run: &inspector.run,
+        facts,
+        position: None,
+    }
+    .path(&spec.dir);
+    let directory = rankrun_checkpoint::Directory {
+        path,
+        spec,
+        command: Box::new(|_| Err(io::ErrorKind::Unsupported.into())),
+    };
+    let name = directory.newest().ok()?;
+    Some(
+        name.map(|name| rankrun_text::from_os(directory.path.join(rankrun_text::to_path(&name))))
+            .unwrap_or_default(),
+    )
 }
 
 fn placeholder_run(launch: &Launch) -> Result<RunInfo> {

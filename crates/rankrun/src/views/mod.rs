@@ -87,5 +87,6 @@ pub fn paint(text: &str, colour: Colour, destination: &impl IsTerminal) -> Strin
 pub const VIEW: rankrun_coordinator::View = rankrun_coordinator::View {
     banner: outcome::banner,
     closing: outcome::closing,
+    held: outcome::held,
     locations: job::locations,
 };

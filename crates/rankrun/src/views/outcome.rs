@@ -3,9 +3,10 @@
 use super::{Colour, paint};
 use rankrun_scheduler::Launch;
 
-use rankrun_model::{Cause, RunInfo, Startup, State, Summary};
+use rankrun_model::{Cause, Recovery, RunInfo, Startup, State, Summary};
 use rankrun_text as text;
 use std::fmt::Write;
+use std::time::Duration;
 
 const MOST_KILLED: usize = 8;
 
@@ -71,6 +72,64 @@ fn startup(startup: &Startup) -> String {
     }
 }
 
+/// The first failure is shown only beside a later one that it may explain.
+fn describe_recovery(recovery: &Recovery, last: Option<&Cause>) -> String {
+    let seconds =
+        |seconds: f64| text::duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let mut lines = String::new();
+    if let Some(first) = recovery
+        .first_cause
+        .as_ref()
+        .filter(|first| last.is_some_and(|last| last.what != first.what))
+    {
+        let _ = write!(lines, "\n  first: {} ({})", first.what, first.kind);
+    }
+    let costs = [
+        recovery
+            .resumed_from
+            .as_ref()
+            .map(|name| format!("resumed from {name}")),
+        recovery
+            .steps_repeated
+            .map(|steps| format!("{} repeated", text::counted(steps, "step"))),
+        recovery
+            .goodput
+            .map(|share| format!("goodput {:.0}%", share * 100.0)),
+    ];
+    let costs: Vec<_> = costs.into_iter().flatten().collect();
+    if !costs.is_empty() {
+        let _ = write!(lines, "\n  work:  {}", costs.join(", "));
+    }
+    if let Some((save, interval)) = recovery
+        .save_seconds
+        .zip(recovery.recommended_interval_seconds)
+    {
+        let _ = write!(
+            lines,
+            "\n  saves: one takes {}; at this run's failure rate ({}), the best checkpoint interval is about {}",
+            seconds(save),
+            text::counted(recovery.failures, "failure"),
+            seconds(interval)
+        );
+    }
+    lines
+}
+
+pub fn held(launch: &Launch, run: &RunInfo, hold: Duration) -> String {
+    let dir = text::shell_line(&[run.dir.as_path()]);
+    let code = launch
+        .state
+        .snapshot
+        .as_ref()
+        .map_or("the code".into(), |taken| {
+            format!("the job's copy of the code in {}", taken.dir.display())
+        });
+    format!(
+        "\nrankrun: held for {}\n  hint: fix {code} and run `rankrun restart {dir}`, or end the job with `rankrun stop {dir}`",
+        text::duration(hold)
+    )
+}
+
 pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
     let colour = match summary.state {
         State::Succeeded => Colour::Green,
@@ -117,6 +176,12 @@ pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
             };
         }
     }
+    lines.extend(
+        summary
+            .recovery
+            .as_deref()
+            .map(|recovery| describe_recovery(recovery, summary.cause.as_ref())),
+    );
     for process in summary.killed.iter().take(MOST_KILLED) {
         let state = if process.was_busy {
             "still busy after stop.linger"

@@ -12,7 +12,7 @@ const FLAGS_SHOWN: usize = 10;
 fn state(status: &Status) -> String {
     let colour = match status.state {
         RunPhase::Running | RunPhase::Succeeded => Colour::Green,
-        RunPhase::Unconfirmed | RunPhase::Stopped => Colour::Yellow,
+        RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => Colour::Yellow,
         RunPhase::Lost | RunPhase::Failed => Colour::Red,
     };
     let (name, took) = (
@@ -22,6 +22,10 @@ fn state(status: &Status) -> String {
     let silence = figures::age(status.until, jiff::Timestamp::now());
     match (status.state, status.exit_code) {
         (RunPhase::Running, _) => format!("{name} for {took}"),
+        (RunPhase::Held, _) => format!(
+            "{name} for another {}; `rankrun restart` runs it again",
+            figures::age(status.until, status.held_until.unwrap_or(status.until))
+        ),
         (RunPhase::Unconfirmed, _) => format!(
             "{name}: its launcher was alive {silence} ago, and holds no lock that this host can see"
         ),
@@ -96,6 +100,9 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
             "progress",
             figures::progress(progress) + &age.unwrap_or_default(),
         );
+    }
+    if let Some(name) = &status.checkpoint {
+        line("saved", name.clone());
     }
     if let Some(left) = figures::time_left(status) {
         line("left", left);

@@ -3,7 +3,7 @@
 use crate::analysis::sampling::seconds_between;
 use crate::analysis::{AttemptHistory, Reading};
 use jiff::{SignedDuration, Timestamp};
-use rankrun_model::Kind;
+
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -54,13 +54,53 @@ pub fn total(spans: &[Span], spent_on: Use) -> f64 {
     chosen.fold(0.0, |sum, span| sum + span.to - span.from)
 }
 
+/// The number of steps from one report to the next.
+fn interval(readings: &[&Reading]) -> Option<u64> {
+    readings.get(1)?.step?.checked_sub(readings[0].step?)
+}
+
+fn steps_of<'a>(attempt: &AttemptHistory, readings: &'a [Reading]) -> Vec<&'a Reading> {
+    readings
+        .iter()
+        .filter(|reading| reading.attempt == attempt.number && reading.step.is_some())
+        .collect()
+}
+
+/// The steps that were reported and then taken again. `None` if no attempt reported any.
+pub fn steps_repeated(attempts: &[AttemptHistory], readings: &[Reading]) -> Option<u64> {
+    let mut series: Vec<_> = attempts
+        .iter()
+        .map(|attempt| steps_of(attempt, readings))
+        .collect();
+    series.retain(|steps| !steps.is_empty());
+    // A progress bar skips steps, so the smallest gap is the best measure of how often they are reported.
+    let every = series
+        .iter()
+        .flat_map(|steps| steps.windows(2))
+        .filter_map(interval)
+        .filter(|gap| *gap > 0)
+        .min();
+    let repeated = |pair: &[Vec<&Reading>]| {
+        Some(
+            pair[0]
+                .last()?
+                .step?
+                .saturating_add(every.unwrap_or(1))
+                .saturating_sub(pair[1][0].step?),
+        )
+    };
+    (!series.is_empty()).then(|| {
+        series
+            .windows(2)
+            .filter_map(repeated)
+            .fold(0, u64::saturating_add)
+    })
+}
+
 /// The step that an attempt began from, and when. Its first report comes one interval later.
 fn beginning(readings: &[&Reading]) -> Option<(u64, Timestamp)> {
     let first = readings.first()?;
-    let interval = readings
-        .get(1)
-        .and_then(|second| second.step?.checked_sub(first.step?));
-    let interval = interval.unwrap_or(1).min(first.step?);
+    let interval = interval(readings).unwrap_or(1).min(first.step?);
     let pace = readings
         .iter()
         .find_map(|reading| reading.seconds)
@@ -79,12 +119,7 @@ pub fn spans(
     attempts: &[AttemptHistory],
     readings: &[Reading],
 ) -> Vec<Span> {
-    let of = |attempt: &AttemptHistory| -> Vec<&Reading> {
-        readings
-            .iter()
-            .filter(|reading| reading.attempt == attempt.number && reading.step.is_some())
-            .collect()
-    };
+    let of = |attempt| steps_of(attempt, readings);
     let beginnings: Vec<_> = attempts
         .iter()
         .map(|attempt| beginning(&of(attempt)))
@@ -128,11 +163,7 @@ pub fn spans(
         let kept = own
             .iter()
             .rfind(|reading| resumed_from.is_none_or(|step| reading.step <= Some(step)));
-        let was_stopped = |kind| matches!(kind, Kind::Cancelled | Kind::Deadline | Kind::Preempted);
-        let failed = attempt
-            .cause
-            .as_ref()
-            .is_some_and(|cause| !was_stopped(cause.kind));
+        let failed = attempt.failure().is_some();
         if !failed && kept == own.last() {
             until(end, Use::Useful);
         }

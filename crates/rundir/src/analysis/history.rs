@@ -4,7 +4,9 @@ use crate::RunDir;
 use crate::error::Result;
 use jiff::Timestamp;
 use rankrun_model::findings::Finding;
-use rankrun_model::{Attempt, Cause, Event, EventKind, ExitStatus, Member, Rank, RunInfo, Summary};
+use rankrun_model::{
+    Attempt, Cause, Event, EventKind, ExitStatus, Kind, Member, Rank, RunInfo, Summary,
+};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
@@ -21,6 +23,11 @@ pub struct History {
     pub notices: Vec<(Timestamp, String)>,
     pub ended: Option<(Timestamp, Summary)>,
     pub last_event: Option<Timestamp>,
+    /// Until when the job is held, and for which failure.
+    pub held: Option<(Timestamp, Option<Cause>)>,
+    /// How long each complete checkpoint took to write.
+    pub save_seconds: Vec<f64>,
+    pub latest_checkpoint: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -30,12 +37,24 @@ pub struct AttemptHistory {
     pub ended: Option<Timestamp>,
     pub cause: Option<Cause>,
     pub members: Vec<Member>,
+    /// The name of the one that it was given.
+    pub checkpoint: Option<String>,
     pub pids: BTreeMap<Rank, u32>,
     /// With whether rankrun had told the rank to stop.
     pub exits: BTreeMap<Rank, (ExitStatus, bool)>,
 }
 
 impl AttemptHistory {
+    /// Its cause, unless it was stopped from outside.
+    pub fn failure(&self) -> Option<&Cause> {
+        self.cause.as_ref().filter(|cause| {
+            !matches!(
+                cause.kind,
+                Kind::Cancelled | Kind::Deadline | Kind::Preempted
+            )
+        })
+    }
+
     /// In order, each with its node.
     pub fn ranks(&self) -> impl Iterator<Item = (Rank, &Member)> {
         self.members.iter().flat_map(|member| {
@@ -86,6 +105,12 @@ impl History {
             }
             _ => {}
         }
+        if matches!(
+            kind,
+            EventKind::RunStarted { .. } | EventKind::Released | EventKind::RunEnded { .. }
+        ) {
+            self.held = None;
+        }
         let attempt = self
             .attempts
             .last_mut()
@@ -112,15 +137,41 @@ impl History {
                 self.hosts.extend(host.map(|host| (host, Some(reason))));
             }
             (EventKind::Checked { findings, .. }, _) => self.findings = findings,
-            (EventKind::AttemptStarted { members, .. }, _) => self.attempts.push(AttemptHistory {
-                number,
-                started: time,
-                ended: None,
-                cause: None,
-                members,
-                pids: BTreeMap::new(),
-                exits: BTreeMap::new(),
-            }),
+            (EventKind::Held { seconds, cause }, _) => {
+                let until = jiff::SignedDuration::try_from_secs_f64(seconds)
+                    .and_then(|hold| time.checked_add(hold));
+                self.held = Some((until.unwrap_or(Timestamp::MAX), cause));
+            }
+            (
+                EventKind::CheckpointSaved {
+                    checkpoint,
+                    seconds,
+                },
+                _,
+            ) => {
+                self.save_seconds.push(seconds);
+                self.latest_checkpoint = Some(checkpoint.name);
+            }
+            (
+                EventKind::AttemptStarted {
+                    members,
+                    checkpoint,
+                    ..
+                },
+                _,
+            ) => {
+                self.latest_checkpoint = checkpoint.map(|checkpoint| checkpoint.name);
+                self.attempts.push(AttemptHistory {
+                    checkpoint: self.latest_checkpoint.clone(),
+                    number,
+                    started: time,
+                    ended: None,
+                    cause: None,
+                    members,
+                    pids: BTreeMap::new(),
+                    exits: BTreeMap::new(),
+                })
+            }
             (EventKind::RankStarted { rank, pid }, Some(attempt)) => {
                 attempt.pids.insert(rank, pid);
             }

@@ -10,6 +10,7 @@ pub mod inputs;
 pub mod monitor_csv;
 mod progress;
 pub mod prometheus;
+mod recovery;
 pub mod resources;
 mod run;
 mod sampling;
@@ -17,6 +18,7 @@ mod status;
 
 pub use history::{AttemptHistory, History};
 pub use progress::Reading;
+pub use recovery::recovery;
 pub use run::{Run, Sources};
 pub use status::{
     Anomaly, AnomalyKind, GpuStatus, NodeStatus, Progress, RankStatus, RunPhase, Status,

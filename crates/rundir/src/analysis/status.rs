@@ -30,6 +30,12 @@ pub struct Status {
     pub between_attempts: bool,
     /// Why the attempt before the latest ended; between attempts, why the latest did.
     pub restarted_after: Option<Cause>,
+    /// When a held job will end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Timestamp>,
+    /// The name of the latest that the run has saved or was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
     pub progress: Option<Progress>,
     pub allocation_seconds_left: Option<f64>,
     pub flags: Vec<Anomaly>,
@@ -166,6 +172,8 @@ pub struct Anomaly {
 #[serde(rename_all = "snake_case")]
 pub enum RunPhase {
     Running,
+    /// It has failed, and keeps its nodes until `rankrun restart`.
+    Held,
     /// Its launcher was alive a moment ago, on another host, and this file system cannot say more.
     Unconfirmed,
     /// Its launcher has gone without an outcome.
@@ -176,11 +184,17 @@ pub enum RunPhase {
 }
 
 impl RunPhase {
-    pub fn of(liveness: Liveness, is_locked: bool, summary: Option<&Summary>) -> Self {
+    pub fn of(
+        liveness: Liveness,
+        is_locked: bool,
+        is_held: bool,
+        summary: Option<&Summary>,
+    ) -> Self {
         match (summary.map(|summary| summary.state), liveness) {
             (Some(rankrun_model::State::Succeeded), _) => Self::Succeeded,
             (Some(rankrun_model::State::Failed), _) => Self::Failed,
             (Some(rankrun_model::State::Stopped), _) => Self::Stopped,
+            (None, Liveness::Running) if is_held => Self::Held,
             (None, Liveness::Running) if is_locked => Self::Running,
             (None, Liveness::Running) => Self::Unconfirmed,
             (None, Liveness::Over) => Self::Lost,
@@ -190,6 +204,7 @@ impl RunPhase {
     pub fn name(self) -> &'static str {
         [
             "running",
+            "held",
             "unconfirmed",
             "lost",
             "succeeded",
@@ -199,6 +214,6 @@ impl RunPhase {
     }
 
     pub fn goes_on(self) -> bool {
-        matches!(self, Self::Running | Self::Unconfirmed)
+        matches!(self, Self::Running | Self::Held | Self::Unconfirmed)
     }
 }

@@ -23,7 +23,9 @@ structs! {
         run_dir: Option<String>, run_dir_pattern: Option<Template>, nodes: NodeCount,
         procs_per_node: Option<ProcCount>, procs_variable: Option<String>, hosts: Vec<Host>,
         forward_env: Forward, rendezvous: LeasedRendezvous, network: Network, launcher: Launcher,
-        restart: Restart, deadline: Option<Deadline>, webhook: Option<String>, signatures: Vec<Signature>,
+        restart: Restart,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        checkpoints: Option<Checkpoints>, deadline: Option<Deadline>, webhook: Option<String>, signatures: Vec<Signature>,
         preload: Vec<String>, stop: Stop, logs: Logs, bind: Bind, checks: Checks, monitor: Monitor,
         metrics: Metrics, golden: Option<Golden>, torch: Torch, settings: Vec<Setting>,
         env_files: Vec<EnvFile>, env: Vec<EnvRule>, presets: Vec<String>, setup: Vec<Setup>,
@@ -71,9 +73,19 @@ structs! {
         progress_pattern: Option<String>, progress_file: Option<String>, bad_losses: Option<u32>,
         stacks: Option<bool>,
         #[serde(skip_serializing_if = "Option::is_none")] node_timeout: Option<Duration>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        hold: Option<Duration>,
+    }
+    Checkpoints for spec::Checkpoints {
+        dir: Template,
+        pattern: Option<String>,
+        complete: Completeness,
+        quarantine: bool,
+        keep_copy: bool,
+        signal: Option<i32>,
     }
     Deadline for spec::Deadline {
-        margin: Duration = seconds(300), signal: i32 = libc::SIGUSR1, requeue: bool, max_requeues: u32 = 100,
+        margin: Duration = seconds(300), signal: Option<i32> = Some(libc::SIGUSR1), requeue: bool, max_requeues: u32 = 100,
         limit: Option<Duration>,
     }
     Stop for spec::Stop { grace: Duration = seconds(30), signals: Vec<i32> = vec![15, 2, 1, 3], linger: Duration = seconds(300) }
@@ -172,6 +184,8 @@ enums! {
     LimitValue for spec::LimitValue { Unlimited, Max, Exactly(value: u64) }
     #[serde(rename_all = "snake_case")]
     Runtime for spec::Runtime { Pyxis, Apptainer }
+    #[serde(rename_all = "snake_case")]
+    Completeness for spec::Completeness { Auto, File(name: String), Run(script: String) }
 }
 
 scalar! {

@@ -33,6 +33,7 @@ pub fn output_folders(
         .chain(&dirs.clean)
         .chain(&dirs.group_writable))
     .chain(group.caches.iter().map(|caches| &caches.root))
+    .chain(group.checkpoints.iter().map(|checkpoints| &checkpoints.dir))
     .filter_map(fixed_part);
     let log_files = group
         .logs

@@ -204,6 +204,15 @@ impl Allocation for SlurmAllocation {
         Box::pin(async { self.job.as_ref()?.stop_cause(children).await })
     }
 
+    fn drained_nodes<'a>(&'a self, children: &'a Children) -> Answer<'a, Vec<String>> {
+        Box::pin(async {
+            match self.job.as_ref().zip(self.node_list()) {
+                Some((job, nodes)) => job.drained_among(children, &nodes).await,
+                None => Vec::new(),
+            }
+        })
+    }
+
     fn requeue<'a>(
         &'a self,
         children: &'a Children,

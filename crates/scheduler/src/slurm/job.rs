@@ -43,7 +43,7 @@ impl SlurmJob {
 
     pub fn with_id(id: &str, env: &Environment) -> Self {
         let mut env = env.clone();
-        env.retain(|name, _| !name.starts_with("SQUEUE_"));
+        env.retain(|name, _| !name.starts_with("SQUEUE_") && !name.starts_with("SINFO_"));
         env.insert("SLURM_TIME_FORMAT".into(), "%s".into());
         Self {
             id: id.into(),
@@ -99,6 +99,26 @@ impl SlurmJob {
         let start = self.env.get("SLURM_JOB_START_TIME");
         let status = Status::of_span(start.unwrap_or(&now.to_string()), end);
         (status.number("EndTime")? > now).then_some(status)
+    }
+
+    /// `nodes` is a host list. A node that is in several partitions is named once for each.
+    pub(crate) async fn drained_among(&self, children: &Children, nodes: &str) -> Vec<String> {
+        let command = self.command(&[
+            "sinfo",
+            "--noheader",
+            "--Node",
+            "--states=drain",
+            "--format=%N",
+            "--nodes",
+            nodes,
+        ]);
+        let listed = children
+            .output(command, QUERY_TIMEOUT)
+            .await
+            .unwrap_or_default();
+        let names: std::collections::BTreeSet<_> =
+            listed.split_whitespace().map(String::from).collect();
+        names.into_iter().collect()
     }
 
     fn is_being_requeued(&self, status: &Status) -> bool {

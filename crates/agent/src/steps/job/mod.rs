@@ -10,6 +10,7 @@ mod nvshmem;
 mod shell;
 
 pub use environments::named as named_environment;
+pub(crate) use shell::shell_of;
 use std::path::PathBuf;
 
 use crate::context::Context;

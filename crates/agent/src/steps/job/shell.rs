@@ -151,6 +151,15 @@ fn changes_in(environ: &[u8], given: &Environment, origin: &str) -> (Changes, Op
     (changes, after.get("PWD").map(|path| text::to_path(path)))
 }
 
+/// The words that start the shell for a job's own scripts.
+pub fn shell_of(env: &Environment) -> Vec<OsString> {
+    // Over ssh, Debian's bash would read ~/.bashrc.
+    match rankrun_sys::command::on_path("bash", env) {
+        Some(bash) => vec![bash.into(), "--norc".into()],
+        None => vec!["/bin/sh".into()],
+    }
+}
+
 impl Runner<'_> {
     /// A private file that goes when it is dropped.
     pub(super) fn temp_file(&self, suffix: &str, content: &str) -> Result<NamedTempFile, Cause> {
@@ -235,11 +244,7 @@ impl Runner<'_> {
         env: &Environment,
         transcript: &Rc<RefCell<Transcript>>,
     ) -> io::Result<Option<ExitStatus>> {
-        // Over ssh, Debian's bash would read ~/.bashrc.
-        let shell = match rankrun_sys::command::on_path("bash", &self.context.config.env) {
-            Some(bash) => vec![bash.into(), "--norc".into()],
-            None => vec!["/bin/sh".into()],
-        };
+        let shell = shell_of(&self.context.config.env);
         let state = text::from_os(state.path());
         let lead = [
             "-c",

@@ -3,7 +3,7 @@
 use super::command;
 use crate::file::section::{Section, keys};
 use crate::file::shape::Shape::*;
-use crate::file::shape::{Field, SWITCH};
+use crate::file::shape::{Field, SWITCH, Shape};
 use crate::values::{positive_duration, set, webhook_url};
 use rankrun_model::Signal;
 use rankrun_model::spec::{Deadline, JobSpec, NodeCount, Restart};
@@ -29,13 +29,16 @@ pub const RESTART: Section<Restart> = keys! { |reader, node, restart|
     "bad_losses": Text, "This many NaN or infinite losses in a row end the attempt"
         => restart.bad_losses = reader.count(node).filter(|count| *count > 0);
     "stacks": SWITCH, "Whether Python ranks can give their stacks without ptrace" => set(&mut restart.stacks, reader.switch(node));
+    "hold": Text, "How long a job that has failed for good waits for `rankrun restart`" => restart.hold = reader.duration(node);
 };
+
+pub const SIGNALS: Shape = Suggest(&["USR1", "USR2", "TERM", "INT"]);
 
 pub const DEADLINE: Section<Deadline> = keys! { |reader, node, deadline|
     "margin": Text, "How long before the time limit the ranks are signalled"
         => set(&mut deadline.margin, reader.parsed(node, positive_duration));
-    "signal": Suggest(&["USR1", "USR2", "TERM", "INT"]), "The signal that asks for a checkpoint"
-        => set(&mut deadline.signal, reader.parsed(node, catchable_signal));
+    "signal": SIGNALS, "The signal that asks for a checkpoint (USR1; none in a job with `checkpoints`)"
+        => deadline.signal = reader.parsed(node, catchable_signal);
     "requeue": SWITCH, "Have Slurm run the job again, to continue the same run" => set(&mut deadline.requeue, reader.switch(node));
     "max_requeues": Text, "How often at most" => set(&mut deadline.max_requeues, reader.count(node));
     "limit": Text, "A time limit of the job's own" => deadline.limit = reader.parsed(node, positive_duration);
@@ -57,7 +60,7 @@ fn pattern(text: &str) -> Result<String, ParseError> {
         })
 }
 
-fn catchable_signal(name: &str) -> Result<Signal, ParseError> {
+pub fn catchable_signal(name: &str) -> Result<Signal, ParseError> {
     match name.parse()? {
         signal @ (Signal::KILL | Signal::STOP) => Err(ParseError::Unsupported(format!(
             "no program can save a checkpoint on {signal}; use USR1 or TERM"

@@ -1,6 +1,7 @@
 //! The shape and the reader of each section.
 
 pub mod bind;
+pub mod checkpoints;
 pub mod checks;
 pub mod cluster;
 pub mod command;

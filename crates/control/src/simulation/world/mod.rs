@@ -910,6 +910,7 @@ impl World {
                 Command::Linger => self.tell_agent(node, AgentInput::Lingered),
                 Command::HoldUploads(_)
                 | Command::WindUp { .. }
+                | Command::WatchSaves { .. }
                 | Command::Print(_)
                 | Command::Welcomed(_)
                 | Command::ReleaseRanks => {}
@@ -960,6 +961,7 @@ impl World {
                 Command::QueryAllocation { round, timeout } => {
                     self.within(timeout / 100, Happening::SchedulerAnswers(round))
                 }
+                Command::QueryDrained => {}
                 Command::QueryStopReason => {
                     self.within(Duration::from_secs(1), Happening::StopReason)
                 }

@@ -24,7 +24,7 @@ impl Screen {
         let status = &self.status;
         let colour = match status.state {
             RunPhase::Running | RunPhase::Succeeded => Color::Green,
-            RunPhase::Unconfirmed | RunPhase::Stopped => Color::Yellow,
+            RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => Color::Yellow,
             RunPhase::Lost | RunPhase::Failed => Color::Red,
         };
         let attempt = status

@@ -75,13 +75,23 @@ impl Run {
             Err(error) if recorded.is_none() => return Err(error),
             summary => summary.ok().flatten().or(recorded),
         };
-        let state = RunPhase::of(liveness, is_locked, summary.as_ref());
+        let state = RunPhase::of(
+            liveness,
+            is_locked,
+            history.held.is_some(),
+            summary.as_ref(),
+        );
+        let (held_until, held_for) = history
+            .held
+            .clone()
+            .filter(|_| state == RunPhase::Held)
+            .unzip();
         let mut ranks = rank_states(&history, state);
         let nodes = machines::read(&self.dir, &history, &mut ranks);
         let (source, readings) = self.read_output(&history, &mut ranks);
         let until = match (&history.ended, state) {
             (Some((time, _)), _) => *time,
-            (None, RunPhase::Running) => Timestamp::now(),
+            (None, RunPhase::Running | RunPhase::Held) => Timestamp::now(),
             _ => {
                 let seen = ranks
                     .iter()
@@ -124,6 +134,7 @@ impl Run {
             exit_code: summary.as_ref().map(|summary| summary.exit_code),
             cause: summary
                 .and_then(|summary| summary.cause)
+                .or(held_for.flatten())
                 .or_else(|| (state == RunPhase::Lost).then(vanished)),
             started,
             until,
@@ -134,6 +145,8 @@ impl Run {
                 .iter()
                 .nth_back(usize::from(!between_attempts))
                 .and_then(|attempt| attempt.cause.clone()),
+            held_until,
+            checkpoint: history.latest_checkpoint.clone(),
             progress: progress(source, &readings, is_running),
             allocation_seconds_left: self
                 .allocation_end
