@@ -13,4 +13,6 @@ for trainer in sys.argv[2:] or kills.TRAINERS:
     with workplace() as place:
         rows.append([trainer, *kills.campaign(place, trainer, EACH, steps=6 * EACH), "equal"])
         print(rows[-1], place.started[-1].err.split("rankrun: succeeded")[-1], file=sys.stderr)
-table(["Trainer", "Kills in a save", "Torn checkpoints passed over", "Resumes", "Final weights"], rows)
+table(
+    ["Trainer", "Kills in a save", "Torn checkpoints passed over", "Resumes", "Final weights"], rows
+)

@@ -42,7 +42,9 @@ def campaign(rankrun, trainer, kills, steps, timeout=None):
     assert all(signal.SIGALRM.name in cause["what"] for cause in causes), causes
     resumes = [json.loads(line) for line in (rankrun.dir / "resumed").read_text().splitlines()]
     for name, files in resumes:
-        assert {path.relative_to(whole / name) for path in (whole / name).rglob("*")} <= set(map(Path, files))
+        assert {path.relative_to(whole / name) for path in (whole / name).rglob("*")} <= set(
+            map(Path, files)
+        )
     assert weights == expected
     shutil.rmtree(whole)
     return len(causes), done.err.count(" is incomplete: "), len(resumes)

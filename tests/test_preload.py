@@ -1,5 +1,6 @@
 """A forked rank behaves as a fresh one, or preloading steps aside and says why."""
 
+import gzip
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -334,7 +336,7 @@ def test_an_import_sees_what_the_program_did_before_it(rankrun, install, before,
     rankrun.env["PWD"] = rankrun.dir
     path, done = rankrun("t.py").out.split(" ", 2)[2], rankrun("--preload=auto", "t.py")
     assert done.out == f"mine {how} {path}"
-    assert ("chosen" in done.err) == (how == "fresh")
+    assert bool(re.search("warning: .*chosen", done.err)) == (how == "fresh")
     assert "library" in preloaded(rankrun)[0]
 
 
@@ -346,3 +348,102 @@ def test_each_rank_has_its_own_offset_in_a_file_that_an_import_opened(rankrun, i
     done = rankrun("--preload=auto", "--nproc-per-node=3", "t.py")
     assert [rankrun.log(rank) for rank in range(3)] == ["b'cd'\n"] * 3
     assert preloaded(rankrun) == [["reading"]] and "writing is not preloaded" in done.err
+
+
+def test_imports_in_functions_that_always_run_are_found(rankrun, install):
+    install("optional", "")
+    rankrun.write(
+        "t.py",
+        f"import sys\ndef main():\n  {WHO}\n  if True: return\n  import optional\nsys.exit(main())",
+    )
+    done = rankrun("--preload=auto", "t.py")
+    assert "forked" in done.out and "rankrun: preloaded library\n" in done.err
+
+
+HIDDEN = """
+    import importlib, importlib.util, os, sys
+    importlib.util.find_spec("only_sought")
+    vars(os)["environ"].__setitem__("LATE", "1")
+    for name in sys.argv[1:]:
+        module = importlib.import_module(name)
+        print(name, "fresh" if module.PID == os.getpid() else "forked")
+"""
+
+
+def test_auto_learns_from_earlier_runs_of_the_same_command(rankrun, install):
+    install("only_sought", "")
+    for name, code in [
+        ("safe", ""),
+        ("reads", "os.getenv('LATE')"),
+        ("listens", "S = __import__('socket').socket()"),
+    ]:
+        install(name, f"import os; PID = os.getpid(); {code}")
+    rankrun.write("t.py", HIDDEN)
+    words = ["--preload=auto", "t.py", "reads", "listens", "safe"]
+    first, second, third = (rankrun(*words) for _ in range(3))
+    assert "preloaded nothing" in first.err and "forked" not in first.out
+    for later in (second, third):
+        assert later.out == "reads fresh\nlistens fresh\nsafe forked\n"
+        assert (
+            "preloaded safe\n" in later.err
+            and "listens is not preloaded: it opens a socket" in later.err
+        )
+    assert "preloaded nothing" in rankrun("--preload=auto", "t.py", "reads").err
+
+
+def test_auto_learns_while_the_first_attempt_runs(rankrun, install):
+    install("hidden", "import os; PID = os.getpid(); open(f'imported-by-{PID}', 'w').close()")
+    rankrun.write("t.py", HIDDEN + "    __import__('time').sleep(999)")
+    started = rankrun.start("--preload=auto", "t.py", "hidden").await_text("hidden fresh")
+    (preloader,) = named("rankrun-preload", rankrun.processes())
+    wait_until((rankrun.dir / f"imported-by-{preloader.pid}").exists, "the import")
+    rankrun("restart")
+    started.await_text("hidden forked")
+
+
+def test_an_edit_of_what_precedes_an_import_is_noticed(rankrun, install):
+    install("chosen", "import os; CHOICE = os.environ.get('CHOICE')")
+    script = "import os\n%s\nimport chosen\nassert chosen.CHOICE"
+    rankrun.write("t.py", script % "")
+    started = rankrun.start("--preload=auto", "--hold=5m", "t.py").await_text("held for")
+    rankrun.write("t.py", script % "os.environ['CHOICE'] = 'mine'")
+    rankrun("restart")
+    started.wait()
+
+
+@pytest.mark.parametrize(
+    ("code", "enabled"), [("gc.disable()", False), ("assert gc.isenabled()", True)]
+)
+def test_what_an_import_asks_of_the_collector_holds(rankrun, install, code, enabled):
+    install("tuning", f"import gc; {code}")
+    done = rankrun(
+        "--preload=auto", rankrun.write("t.py", "import gc, tuning; print(gc.isenabled())")
+    )
+    assert done.out == f"{enabled}\n" and preloaded(rankrun) == [["tuning"]]
+
+
+@pytest.mark.parametrize("flag", ["--preload=auto", "--hang-timeout=5m"])
+def test_a_quick_exit_after_an_exception_loses_nothing(rankrun, install, flag):
+    install("logs", "file = open('appended', 'a')")
+    rankrun.write(
+        "t.py",
+        """
+        import atexit, ctypes, gzip, logs, sys, threading, zipfile
+        logs.file.write("kept")
+        plain, packed, archive = open("plain", "w"), gzip.open("packed", "wt"), zipfile.ZipFile("archive", "w")
+        plain.write("kept"), packed.write("kept"), archive.writestr("name", "kept")
+        ctypes.CDLL(None).printf(b"from C")
+        threading.Timer(0.2, print, ["thread"]).start()
+        atexit.register(print, "atexit")
+        if sys.argv[1:]:
+            sys.excepthook = lambda *_: sys.exit(7)
+        raise ValueError
+        """,
+    )
+    quick = rankrun(flag, "t.py", code=1, env={"PYTHONVERBOSE": 1})
+    assert sorted(re.findall("from C|thread|atexit", quick.out)) == ["atexit", "from C", "thread"]
+    assert "# cleanup" not in quick.err
+    assert [(rankrun.dir / name).read_text() for name in ("plain", "appended")] == ["kept"] * 2
+    assert gzip.decompress((rankrun.dir / "packed").read_bytes()) == b"kept"
+    assert zipfile.ZipFile(rankrun.dir / "archive").read("name") == b"kept"
+    assert "# cleanup" in rankrun(flag, "t.py", "own hook", code=7, env={"PYTHONVERBOSE": 1}).err

@@ -9,6 +9,14 @@ import torch
 import torch.distributed as dist
 
 
+def raise_on_request(rank: int) -> None:
+    if os.path.exists(f"raise-{rank}"):
+        os.remove(f"raise-{rank}")
+        with open("faulted", "w") as file:
+            file.write(str(time.time()))
+        raise RuntimeError("injected")
+
+
 def train(model: torch.nn.Module, loss_of: Callable[[torch.nn.Module], torch.Tensor]) -> None:
     for ours, theirs in [("RANK", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")]:
         os.environ.setdefault(ours, os.environ.get(theirs, ""))
@@ -26,6 +34,7 @@ def train(model: torch.nn.Module, loss_of: Callable[[torch.nn.Module], torch.Ten
             if rank == 0:
                 report.write(f"{step} {time.time()}\n")
                 print("step", step) if step == 0 else None
+            raise_on_request(rank)
             if os.path.exists(f"fault-{rank}"):
                 os.remove(f"fault-{rank}")
                 with open("faulted", "w") as file:

@@ -1,9 +1,10 @@
 """DDP with PyTorch's distributed checkpoint."""
 
-import common
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import common
 
 torch.distributed.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(common.network())
@@ -18,7 +19,9 @@ def state(step):
 loaded = state(0)
 if common.args.resume:
     dcp.load(loaded, checkpoint_id=common.args.resume)
-    set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    set_state_dict(
+        model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+    )
 for step in range(loaded["step"] + 1, common.args.steps + 1):
     optimizer.zero_grad()
     model(common.batch(step)).square().mean().backward()

@@ -1,8 +1,9 @@
 """Lightning with DDP. An epoch has two steps, and ends with a checkpoint."""
 
-import common
 import lightning
 import torch
+
+import common
 
 
 class Module(lightning.LightningModule):
@@ -26,8 +27,13 @@ class KilledCheckpoint(lightning.pytorch.callbacks.ModelCheckpoint):
 
 model = Module()
 trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_epochs=common.args.steps // 2, logger=False,
-    enable_progress_bar=False, callbacks=[KilledCheckpoint("out", save_top_k=-1)],
+    accelerator="cpu",
+    devices=2,
+    strategy="ddp",
+    max_epochs=common.args.steps // 2,
+    logger=False,
+    enable_progress_bar=False,
+    callbacks=[KilledCheckpoint("out", save_top_k=-1)],
 )
 trainer.fit(model, torch.utils.data.DataLoader(range(4)), ckpt_path=common.args.resume)
 common.report(model)

@@ -78,6 +78,8 @@ class AfterHandlers:
         # Large libraries load ctypes. Without one the teardown is quick.
         if not (self.has_run and "ctypes" in sys.modules and has_died_of_exception()):
             return
+        # This object has a `__del__` too.
+        self.has_run = False
         finish_files()
         sys.modules["ctypes"].CDLL(None).fflush(None)
         os._exit(1)

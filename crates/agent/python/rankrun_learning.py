@@ -80,8 +80,10 @@ class Recorder:
 class Memory:
     """What ranks have imported, in this run and in earlier ones, and whether each was safe to preload."""
 
-    def __init__(self, order: dict[str, Any], packages: object, sources: object) -> None:
-        self.order, self.packages = order, digest(packages)
+    def __init__(self, order: dict[str, Any], folders: list[str], sources: object) -> None:
+        # The names in a folder of packages hold their versions.
+        installed = [sorted(set(os.listdir(folder)) - {"__pycache__"}) for folder in folders]
+        self.order, self.packages = order, digest(installed)
         self.version = digest([order["arguments"], sources])
         self.units: dict[str, Unit] = {}
         # By name: an objection, or `None` for a unit that has been tried and is safe.
@@ -131,7 +133,8 @@ class Memory:
                 unit = Unit(**json.loads(line))
                 origin = source_of(package_of(unit.name), unit.path)
                 if origin and (is_installed(origin) or is_standard(origin)):
-                    self.units.setdefault(unit.name, unit)
+                    by_program = unit.by_program and is_installed(origin)
+                    self.units.setdefault(unit.name, unit._replace(by_program=by_program))
         if len(self.units) > count:
             self.save()
 

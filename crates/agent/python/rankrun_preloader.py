@@ -78,8 +78,8 @@ class Preloader:
         self.late: list[str] = []
         # What the source hides may differ from run to run, as a `.env` file does.
         learns = "auto" in self.order["modules"] and not self.loader.program.hidden_change
-        sources = self.loader.program.sources
-        self.memory = Memory(self.order, self.loader.packages, sources) if learns else None
+        folders = list(filter(os.path.isdir, self.loader.packages))
+        self.memory = Memory(self.order, folders, self.loader.program.sources) if learns else None
 
     def load(self, units: list[Unit]) -> None:
         with self.loader.importing() as import_one:
@@ -144,10 +144,12 @@ class Preloader:
         sys.stderr.flush()
         packages = dict.fromkeys(package_of(unit.name) for unit in self.loader.loaded)
         files = {name: getattr(sys.modules.get(name), "__file__", None) or "" for name in packages}
+        verdicts = self.memory.verdicts if self.memory else {}
+        learned = self.memory.units.values() if self.memory else ()
         warnings = [
-            f"{name} is not preloaded: {why}"
-            for name, why in (self.memory.verdicts if self.memory else {}).items()
-            if why and "." not in name and "ModuleNotFoundError" not in why
+            f"{unit.name} is not preloaded: {verdicts[unit.name]}"
+            for unit in learned
+            if unit.by_program and verdicts.get(unit.name)
         ]
         if late := [name for name in self.late if name not in sys.modules]:
             why = f"the program {self.loader.program.barrier} first"

@@ -114,9 +114,10 @@ fn json(bytes: &[u8]) -> Integrity {
     let text = rankrun_text::decode(bytes)
         .replace("NaN", "0")
         .replace("Infinity", "0");
+    let is_open = text.starts_with(['{', '[']) && !text.trim_end().ends_with(['}', ']']);
     match serde_json::from_str::<IgnoredAny>(&text) {
         Ok(_) => Integrity::Whole,
-        Err(error) if error.is_eof() => Integrity::Torn,
+        Err(error) if is_open || error.is_eof() => Integrity::Torn,
         Err(_) => Integrity::Unknown,
     }
 }

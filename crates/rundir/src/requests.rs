@@ -52,17 +52,18 @@ impl RunDir {
                 });
                 let request =
                     is_owners.then(|| serde_json::from_slice(&fs::read(entry.path()).ok()?).ok());
-                match (fs::remove_file(entry.path()), request) {
-                    (Ok(()), Some(Some(request))) => {
-                        if !take(name, request) {
+                match fs::remove_file(entry.path()).ok().and(request) {
+                    Some(Some(request)) => {
+                        let goes_on = take(name, request);
+                        if !goes_on {
                             return;
                         }
                     }
-                    (Ok(()), Some(None)) => drop(dir.answer(
+                    Some(None) => drop(dir.answer(
                         &name,
                         &Answer::Refused("the run's rankrun does not know this request".into()),
                     )),
-                    _ => {}
+                    None => {}
                 }
             }
         };

@@ -222,7 +222,7 @@ fn one_fault_costs_messages_and_bytes_in_proportion_to_the_nodes() {
                 counts_traffic: true,
                 ..scheduled(nodes, 3600)
             };
-            let world = run(1, shape, &[(seconds(4), fault)]);
+            let world = run(1, shape, &[(seconds(4), fault.clone())]);
             let culprit = outcome(&world).cause.as_ref().unwrap().rank;
             assert_eq!(
                 culprit,

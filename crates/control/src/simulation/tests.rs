@@ -1,6 +1,6 @@
 use super::world::{Fault, Shape, TRAINING, World};
 use crate::coordinator::JobSettings;
-use rankrun_model::spec::{Deadline, GroupSpec};
+use rankrun_model::spec::{Checkpoints, Deadline, GroupSpec};
 use rankrun_model::{EventKind, Interrupt, Kind, Signal, State, StopMode, Summary};
 use rankrun_model::{GroupId, Request};
 use rankrun_plan::JobSize;
@@ -91,7 +91,7 @@ fn random_fault(rng: &mut fastrand::Rng, shape: &Shape) -> (Duration, Fault) {
         signal: Signal::INT,
         mode,
     };
-    let fault = match rng.u8(..30) {
+    let fault = match rng.u8(..33) {
         0..3 => Fault::Crash(node),
         3 => Fault::Leave(node),
         4..6 => Fault::KillAgent(node),
@@ -115,6 +115,14 @@ fn random_fault(rng: &mut fastrand::Rng, shape: &Shape) -> (Duration, Fault) {
         26 => Fault::FailStage(node),
         27 => Fault::FailProbes(node),
         28 if shape.closed => Fault::KillLauncher,
+        30 => Fault::Request(group, Request::Stop),
+        31 | 32 => Fault::Request(
+            group,
+            Request::PlannedRestart {
+                save: rng.bool(),
+                exclude: Vec::from_iter(rng.bool().then(|| format!("n{node}"))),
+            },
+        ),
         _ => Fault::KillCoordinator,
     };
     // Half of them fall into the start, where the phases are short.
@@ -162,6 +170,12 @@ fn the_invariants_hold_under_any_schedule() {
         };
         (shape.spec.restart.max, shape.spec.restart.spares) = (rng.u32(..3), rng.u32(..2));
         shape.spec.behaviour.restarts_by_cause = rng.bool();
+        let signal = rng.bool().then_some(Signal::USR1);
+        shape.spec.checkpoints = rng.bool().then(|| Checkpoints {
+            signal,
+            ..Checkpoints::default()
+        });
+        shape.spec.restart.hold = (rng.u8(..4) == 0).then_some(Duration::from_secs(20));
         shape.spec.behaviour.backoff = Duration::from_secs(1);
         shape.hosts_first_agent = !shape.closed && shape.groups == 1 && rng.bool();
         shape
@@ -266,6 +280,60 @@ fn a_faulty_gpu_costs_no_restart_where_a_spare_is_ready() {
     let world = run(1, shape, &[(MID_TRAINING, Fault::BadGpu(0))]);
     assert_eq!(hosts_by_attempt(&world), ["n0 n1 n2", "n3 n1 n2"]);
     assert_eq!(outcome(&world).state, State::Succeeded);
+}
+
+#[test]
+fn a_planned_restart_follows_the_checkpoint_and_is_not_counted() {
+    let mut shape = Shape {
+        size: JobSize::exactly(2),
+        ..shape(3, 0)
+    };
+    (shape.spec.restart.spares, shape.spec.checkpoints) = (1, Some(Checkpoints::default()));
+    let request = Request::PlannedRestart {
+        save: true,
+        exclude: vec!["n1".into()],
+    };
+    for seed in 0..50 {
+        let world = run(
+            seed,
+            shape.clone(),
+            &[(MID_TRAINING, Fault::Request(FIRST, request.clone()))],
+        );
+        let first = |fits: fn(&EventKind) -> bool| {
+            world
+                .events_of(FIRST)
+                .position(|event| fits(&event.kind))
+                .unwrap()
+        };
+        assert!(
+            first(|kind| matches!(kind, EventKind::CheckpointSaved { .. }))
+                < first(|kind| matches!(kind, EventKind::RankExited(_)))
+        );
+        assert_eq!(hosts_by_attempt(&world), ["n0 n1", "n0 n2"]);
+        assert_eq!(outcome(&world).state, State::Succeeded);
+    }
+}
+
+#[test]
+fn a_held_job_restarts_on_request_or_ends_with_its_failure() {
+    let mut shape = shape(2, 0);
+    shape.spec.restart.hold = Some(MID_TRAINING * 10);
+    let crash = (MID_TRAINING, Fault::Crash(0));
+    for (request, exit_code) in [
+        (Request::Restart, 0),
+        (Request::Stop, 7),
+        (Request::Stacks, 7),
+    ] {
+        let world = run(
+            1,
+            shape.clone(),
+            &[
+                crash.clone(),
+                (MID_TRAINING * 6, Fault::Request(FIRST, request)),
+            ],
+        );
+        assert_eq!(outcome(&world).exit_code, exit_code);
+    }
 }
 
 #[test]

@@ -95,6 +95,10 @@ pub struct AgentExit {
 }
 
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "an input is handled at once, and few are queued"
+)]
 pub enum Input {
     Message(Envelope<ToAgent>),
     Connection(ConnectionEvent),

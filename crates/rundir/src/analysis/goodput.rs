@@ -186,6 +186,7 @@ pub fn spans(
 mod tests {
     use super::*;
     use proptest::prelude::*;
+    use rankrun_model::Kind;
     use rankrun_model::{Attempt, Cause};
 
     fn at(second: i64) -> Timestamp {
@@ -194,6 +195,7 @@ mod tests {
 
     fn attempt(number: u32, from: i64, to: i64, failed: bool) -> AttemptHistory {
         AttemptHistory {
+            checkpoint: None,
             number: Attempt(number),
             started: at(from),
             ended: Some(at(to)),

@@ -13,6 +13,7 @@ use crate::wire::{
 use crate::{Coordinator, GroupState, PendingEvent};
 pub use network::Traffic;
 use network::{Connection, FOR_EVER};
+use rankrun_model::SaveReport;
 use rankrun_model::spec::GroupSpec;
 use rankrun_model::stack_dump::{Activity, NodeSnapshot, RankSnapshot};
 use rankrun_model::{AgentId, AllocationStatus, ConnectionEvent, ConnectionId, GroupId, Request};
@@ -33,7 +34,7 @@ const HANG_TIMEOUT: Duration = Duration::from_secs(6);
 pub const TRAINING: Duration = Duration::from_secs(20);
 
 /// What a schedule does to the job.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Fault {
     /// The node's first live rank exits with 7, and the others' connections to it break.
     Crash(usize),
@@ -93,6 +94,7 @@ enum Happening {
     StageDone(usize, u64),
     Exit(usize, GroupAttempt, LocalRank, ExitStatus, bool),
     Swept(usize),
+
     Progress(usize, GroupAttempt),
     Answer(usize, Box<ToCoordinator>),
     Fault(Fault),
@@ -235,7 +237,7 @@ impl World {
             world.within(world.shape.boot_spread, Happening::Boot(node));
         }
         for (at, fault) in faults {
-            world.at(*at, Happening::Fault(*fault));
+            world.at(*at, Happening::Fault(fault.clone()));
         }
         world.drive_coordinator();
         world
@@ -479,6 +481,7 @@ impl World {
                     *self.finished.entry(attempt).or_default() += 1;
                 }
             }
+
             Happening::Swept(node) => self.tell_agent(node, AgentInput::Swept(Vec::new())),
             Happening::Progress(node, attempt)
                 if !self.broken.contains(&attempt) && !self.nodes[node].live.is_empty() =>
@@ -907,10 +910,40 @@ impl World {
                     self.kill_ranks(node);
                     self.within(Duration::from_millis(20), Happening::Swept(node));
                 }
+                Command::WatchSaves { round } => {
+                    if let Some((_, attempt)) = self.attempt_of(node) {
+                        let checkpoint = rankrun_model::Checkpoint {
+                            name: format!("step-{round}"),
+                            modified: 0,
+                            bytes: 1,
+                        };
+                        let begun = SaveReport {
+                            saving: Some(checkpoint.name.clone()),
+                            saved: Vec::new(),
+                        };
+                        let done = SaveReport {
+                            saving: None,
+                            saved: vec![(checkpoint, 1.0)],
+                        };
+                        for (after, report) in [(100, begun), (3000, done)] {
+                            self.at(
+                                self.now + Duration::from_millis(after),
+                                Happening::Answer(
+                                    node,
+                                    ToCoordinator::Saves {
+                                        attempt,
+                                        answers: Some(round),
+                                        report,
+                                    }
+                                    .into(),
+                                ),
+                            );
+                        }
+                    }
+                }
                 Command::Linger => self.tell_agent(node, AgentInput::Lingered),
                 Command::HoldUploads(_)
                 | Command::WindUp { .. }
-                | Command::WatchSaves { .. }
                 | Command::Print(_)
                 | Command::Welcomed(_)
                 | Command::ReleaseRanks => {}
