@@ -18,8 +18,8 @@ def raise_on_request(rank: int) -> None:
 
 
 def train(model: torch.nn.Module, loss_of: Callable[[torch.nn.Module], torch.Tensor]) -> None:
-    for ours, theirs in [("RANK", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")]:
-        os.environ.setdefault(ours, os.environ.get(theirs, ""))
+    os.environ.setdefault("RANK", os.environ.get("OMPI_COMM_WORLD_RANK", ""))
+    os.environ.setdefault("WORLD_SIZE", os.environ.get("OMPI_COMM_WORLD_SIZE", ""))
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     with open(f"pid-{rank}", "w") as file:

@@ -114,6 +114,8 @@ class Loader:
         self.first *= not getattr(sys.flags, "safe_path", False)
         self.first_path = self.first + sys.path
         self.program = self.read_program()
+        if self.program.hidden_change:
+            self.sources = stamps([os.path.join(folder, ".env") for folder in ["", *self.first]])
 
     def read_program(self) -> rankrun_imports.Program:
         before, sys.path[:] = list(sys.path), self.first_path

@@ -77,7 +77,9 @@ class Preloader:
         self.loader = Loader(self.order)
         self.late: list[str] = []
         # What the source hides may differ from run to run, as a `.env` file does.
-        learns = "auto" in self.order["modules"] and not self.loader.program.hidden_change
+        if self.loader.program.hidden_change:
+            self.order["cache"] = None
+        learns = "auto" in self.order["modules"]
         folders = list(filter(os.path.isdir, self.loader.packages))
         self.memory = Memory(self.order, folders, self.loader.program.sources) if learns else None
 
@@ -97,7 +99,8 @@ class Preloader:
             parts = unit.name.split(".")
             names = [".".join(parts[: length + 1]) for length in range(len(parts))]
             is_unsafe = any(map(memory.verdicts.get, names)) or self.loader.is_left_out(unit.name)
-            return not is_unsafe and unit.name not in sys.modules
+            is_hidden = program.hidden_change and parts[0] not in program.paths
+            return not (is_unsafe or is_hidden) and unit.name not in sys.modules
 
         def with_source(unit: Unit) -> Unit:
             changed = sorted({*unit.changed, *program.set_before})
@@ -208,12 +211,17 @@ class Preloader:
         self.agent.close()
         os.setsid()
         seat.sendall(b"%d\n" % os.getpid())
-        LIBC.prctl(PR_SET_NAME, self.name)
+        LIBC.prctl(PR_SET_NAME, b"rankrun-standby")
         reseed()
         for descriptor in filter(is_for_reading, self.loader.opened):
             reopen(descriptor)
-        importlib.invalidate_caches()
         rank, streams = receive(seat)
+        # What others signalled while it stood by was meant for an earlier attempt.
+        for number in signal.sigpending():
+            if signal.sigwaitinfo([number]).si_pid == os.getppid():
+                os.kill(os.getpid(), number)
+        LIBC.prctl(PR_SET_NAME, self.name)
+        importlib.invalidate_caches()
         LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         for number, (stream, printed) in enumerate(zip(streams, self.printed), 1):
             os.dup2(stream, number)

@@ -260,6 +260,11 @@ fn launch(command: Option<&str>, words: &[String], mut env: Environment) -> Resu
         refuse_a_mistyped_command(first, &job)?;
     }
     debug_log::mask(job.finish().masker(&env));
+    if job.group.checkpoints.is_none() && job.group.fields().contains(&"checkpoint") {
+        rankrun_sys::report(
+            "warning: {checkpoint} stays as it is, since the job has no `checkpoints` key",
+        );
+    }
     for warning in &job.warnings {
         rankrun_sys::report(format_args!("warning: {warning}"));
     }

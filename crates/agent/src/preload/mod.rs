@@ -170,9 +170,9 @@ impl Preloader {
         };
         match stage {
             Stage::Setup => {
-                if config.group.preload.iter().any(|name| name == "auto") {
-                    tokio::task::spawn_local(Rc::clone(self).learn_from_ranks());
-                }
+                tokio::task::spawn_local(
+                    Rc::clone(self).get_ready_for_restart(facts.procs as usize),
+                );
                 if let (Ok(preload_spec), Ok(preloaded)) = (
                     preload_spec(),
                     std::sync::Arc::clone(&self.preloaded).try_lock_owned(),
@@ -192,20 +192,34 @@ impl Preloader {
         }
     }
 
-    /// Learns while the ranks run, when their imports have paused, so that a restart finds it done.
-    async fn learn_from_ranks(self: Rc<Self>) {
-        let (mut seen, mut learned) = (0, 0);
+    /// While the ranks run and their imports have paused, it loads those imports and forks in advance.
+    async fn get_ready_for_restart(self: Rc<Self>, procs: usize) {
+        let (group, mut seen, mut learned) = (&self.context.config.group, 0, 0);
+        let restart = &group.restart;
+        let may_restart = restart.max + restart.spares > 0
+            || restart.hold.is_some()
+            || group.checkpoints.is_some();
         loop {
             tokio::time::sleep(IMPORTS_PAUSED).await;
             let log = server::import_log(&self.context).and_then(std::fs::metadata);
             let length = log.map_or(0, |log| log.len());
-            if std::mem::replace(&mut seen, length) == length
-                && learned != length
-                && !self.is_starting.get()
-                && let Ok(mut preloaded) = self.preloaded.try_lock()
-            {
-                learned = length;
+            let is_quiet =
+                std::mem::replace(&mut seen, length) == length && !self.is_starting.get();
+            let Some(mut preloaded) = self.preloaded.try_lock().ok().filter(|_| is_quiet) else {
+                continue;
+            };
+            if std::mem::replace(&mut learned, length) != length {
                 preloaded.learn(&self.context).await;
+            }
+            if may_restart
+                && let Some(server) = &mut preloaded.server
+                && !matches!(
+                    timeout(CHECK_TIMEOUT, server.keep_standby(procs)).await,
+                    Ok(Ok(()))
+                )
+            {
+                // The next attempt starts another.
+                preloaded.server = None;
             }
         }
     }

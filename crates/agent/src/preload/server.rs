@@ -4,7 +4,7 @@ use crate::context::Context;
 use crate::python_bootstrap;
 use crate::rank_process::exec;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::socket::{ControlMessage, MsgFlags, recv, sendmsg};
 use rankrun_model::{Environment, RankPlan, Signal};
 use rankrun_plan::{PreloadSpec, READ_AT_LOAD};
 use rankrun_sys::process::{Child, Children};
@@ -86,6 +86,8 @@ pub struct Server {
     line: Socket,
     process: Child,
     children: Children,
+    /// Forks for the next attempt, since forking a large process takes tens of milliseconds.
+    standby: Vec<ForkedProcess>,
 }
 
 impl Drop for Server {
@@ -150,6 +152,7 @@ impl Server {
             line,
             process,
             children,
+            standby: Vec::new(),
         })
     }
 
@@ -178,6 +181,7 @@ impl Server {
 
     /// Reads the log of a rank's imports and remembers them for later runs. With `imports`, it also loads them.
     pub async fn learn(&mut self, imports: bool) -> Result<(), Failure> {
+        self.standby.clear();
         self.follow_imports(&json!(if imports { "learn" } else { "remember" }))
             .await
     }
@@ -218,9 +222,18 @@ impl Server {
     }
 
     pub async fn fork(&mut self, count: usize) -> io::Result<Vec<ForkedProcess>> {
-        let mut forks = Vec::new();
-        while forks.len() < count {
-            let pairs = (forks.len()..count)
+        self.keep_standby(count).await?;
+        let forks: Vec<_> = self.standby.drain(..count).collect();
+        for fork in &forks {
+            self.children.unmark_as_helper(fork.process.pid);
+        }
+        Ok(forks)
+    }
+
+    pub async fn keep_standby(&mut self, count: usize) -> io::Result<()> {
+        self.standby.retain(ForkedProcess::is_waiting);
+        while self.standby.len() < count {
+            let pairs = (self.standby.len()..count)
                 .take(FORKS_AT_ONCE)
                 .map(|_| Socket::pair());
             let (lines, seats): (Vec<_>, Vec<_>) = pairs.collect::<io::Result<_>>()?;
@@ -236,14 +249,24 @@ impl Server {
                     .children
                     .adopt_living(pid)
                     .ok_or(io::ErrorKind::BrokenPipe)?;
-                forks.push(ForkedProcess { process, line });
+                self.children.mark_as_helper(pid);
+                self.standby.push(ForkedProcess { process, line });
             }
         }
-        Ok(forks)
+        Ok(())
     }
 }
 
 impl ForkedProcess {
+    /// One that has died has closed its socket.
+    fn is_waiting(&self) -> bool {
+        recv(
+            self.line.0.get_ref().as_raw_fd(),
+            &mut [0],
+            MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT,
+        ) == Err(nix::errno::Errno::EAGAIN)
+    }
+
     /// Makes it a rank. If it has died meanwhile, its exit says so.
     pub fn start_rank(
         self,

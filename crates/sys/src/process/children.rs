@@ -270,6 +270,11 @@ impl Children {
         self.0.helpers.borrow_mut().insert(pid);
     }
 
+    /// The process is part of the attempt from now on.
+    pub fn unmark_as_helper(&self, pid: u32) {
+        self.0.helpers.borrow_mut().remove(&pid);
+    }
+
     /// As [`Self::sweep`], which also spares the helpers.
     pub async fn sweep_attempt(
         &self,
