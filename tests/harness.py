@@ -121,7 +121,6 @@ class Rankrun:
             "PATH": f"{BINARY.parent}:{PYTHON_BIN}:/usr/local/bin:/usr/bin:/bin",
             "RANKRUN_RUNS": str(self.runs),
             "TEST_MARK": self.mark,
-            "XDG_CACHE_HOME": str(self.dir / ".output/cache"),
         }
 
     def write(self, name, text):

@@ -30,7 +30,9 @@ def campaign(rankrun, trainer, kills, steps, timeout=None):
     )
 
     def run(kills):
-        started = rankrun.start("run", "job.yaml", env={"KILLS": kills})
+        started = rankrun.start(
+            "run", "job.yaml", env={"KILLS": kills, "XDG_CACHE_HOME": rankrun.dir / "cache"}
+        )
         started.popen.wait(timeout)
         return started.wait(), [(rankrun.dir / f"weights-{rank}").read_text() for rank in (0, 1)]
 

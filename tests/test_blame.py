@@ -5,6 +5,7 @@ import re
 import pytest
 
 import testbed
+import verdicts
 from harness import lacking, shared_data
 
 # Rank 1 does `sys.argv[1]` between two all-reduces.
@@ -171,19 +172,15 @@ def test_torchruns_logs(rankrun, name, kind, rank):
     assert rankrun.json("why", saved_on_windows) == cause
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "mentioned"),
-    [
-        ("cuda-unknown-error-alone", "gpu_fault", "unknown error"),
-        ("cuda-unknown-error-with-ending", "gpu_fault", "unknown error"),
-        ("rocm-fault-alone", "exception", "Memory access fault"),
-        ("rocm-fault-with-ending", "exception", "Memory access fault"),
-        ("lightning-watchdog-hang", "hang", "watchdog"),
-    ],
-)
-def test_gpu_errors_in_the_logs_of_finished_jobs(rankrun, name, kind, mentioned):
-    cause = rankrun.json("why", shared_data(f"log-shapes/{name}.log"))
-    assert cause["kind"] == kind and mentioned in str([cause["what"], cause["evidence"]])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_the_shapes_of_real_logs(rankrun, ending):
+    folder, wrong = shared_data("log-shapes"), {}
+    for label in verdicts.labels(folder):
+        (rankrun.dir / "job.log").write_bytes(
+            (folder / label["log"]).read_bytes().replace(b"\n", ending)
+        )
+        wrong[label["log"]] = verdicts.mistakes(rankrun.json("why", "job.log"), label)
+    assert len(wrong) == 22 and not any(wrong.values()), wrong
 
 
 @pytest.mark.parametrize("name", ["gpu_error_2nd", "lock_gil_2nd"])

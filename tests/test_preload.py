@@ -62,6 +62,7 @@ def install(rankrun):
     """Puts a module into an environment of the test's own, which the ranks then use."""
     rankrun.spawn(sys.executable, "-m", "venv", "--without-pip", "venv").wait()
     rankrun.env["PATH"] = f"{rankrun.dir}/venv/bin:/usr/bin:/bin"
+    rankrun.env["XDG_CACHE_HOME"] = rankrun.dir / "cache"
     (packages,) = rankrun.dir.glob("venv/lib/*/site-packages")
     rankrun.write(packages / "library.py", LIBRARY)
     return lambda name, code: rankrun.write(packages / f"{name}.py", code)

@@ -12,7 +12,7 @@ from harness import wait_until
 from machines import GPU_BUSES
 
 PASSED_ON_CPUS = {"pytorch", "training", "preload", "torchrun", "monitor"}
-PASSED_ON_CPUS |= {"kill", "hang", "host_oom", "host_illegal_access"}
+PASSED_ON_CPUS |= {"kill", "hang", "straggler", "host_oom", "host_illegal_access"}
 NEEDS_GPUS = {"discovery", "gpu_count", "nccl_peers", "dirty_gpu", "gpu_monitor"}
 NEEDS_GPUS |= {"gpu_oom", "gpu_illegal_access"}
 RESULTS_ON_CPUS = dict.fromkeys(PASSED_ON_CPUS, "passed") | dict.fromkeys(NEEDS_GPUS, "not_checked")
@@ -44,7 +44,7 @@ def test_one_machine_passes_what_cpus_allow_and_names_the_rest(rankrun):
     assert "2 ranks over gloo" in details["training"]
     assert "cause hang on rank 1" in details["hang"]
     assert details["gpu_oom"] == "PyTorch sees no GPU"
-    assert "9 passed, 0 failed, 7 not checked, on 1 node" in out
+    assert "10 passed, 0 failed, 7 not checked, on 1 node" in out
     assert_nothing_is_left(rankrun)
 
 

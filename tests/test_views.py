@@ -12,7 +12,8 @@ from html.parser import HTMLParser
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import ROOT, lacking, wait_until
+import verdicts
+from harness import ROOT, lacking, shared_data, wait_until
 from large_run import IDLE_RANK, write_large_run
 
 SHELL = ["--no-python", "sh", "-c"]
@@ -358,3 +359,26 @@ def test_pruning_takes_only_old_records_and_only_when_told(rankrun):
     rankrun("prune", "--keep=0", "--everywhere")
     assert sorted(rankrun.runs.iterdir()) == sorted([with_checkpoint, live]) and not named.exists()
     assert json.loads(rankrun("status", "--json").out)["state"] == "running"
+
+
+def test_the_progress_of_real_trainers(rankrun):
+    folder, wrong = shared_data("progress"), {}
+    for label in verdicts.labels(folder):
+        rankrun("--no-python", "cat", folder / label["log"])
+        wrong[label["log"]] = verdicts.misread(rankrun.json("status")["progress"], label)
+        assert ("%)" in rankrun("status").out) == (
+            "epoch" not in label and label["totals"] != [None]
+        )
+    assert len(wrong) == 11 and not any(wrong.values()), wrong
+
+
+def test_a_nan_that_came_and_went_in_a_long_log(rankrun):
+    rankrun(
+        "--no-python",
+        "python",
+        "-c",
+        "for n in range(400_000): print('step', n, 'loss', 'nan' if n == 123_456 else 2.5)",
+    )
+    assert [
+        flag["text"] for flag in rankrun.json("status")["flags"] if flag["kind"] == "bad_loss"
+    ] == ["the loss was NaN at step 123456"]

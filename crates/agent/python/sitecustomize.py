@@ -1,4 +1,4 @@
-"""rankrun's code in a Python rank: stacks and flight-recorder dumps, preloading and a quick exit.
+"""rankrun's code in a Python rank: stacks, dumps and profiles on request, preloading and a quick exit.
 
 rankrun puts this file's folder on PYTHONPATH. The file takes it off again, so that the program
 sees its own environment, and then runs the sitecustomize that it has hidden.
@@ -7,6 +7,10 @@ sees its own environment, and then runs the sitecustomize that it has hidden.
 import _thread
 import os
 import sys
+import time
+
+import rankrun_exit
+import rankrun_profiler
 
 FOLDER = os.path.dirname(__file__)
 
@@ -53,13 +57,52 @@ def flight_recorder_dumps() -> "list[bytes]":
     return dumps
 
 
-def dump_on_request(requests: int, prefix: str) -> None:
+def write_dumps(prefix: str) -> None:
+    for number, dump in enumerate(flight_recorder_dumps()):
+        with open(f"{prefix}._dump_{number}_trace", "wb") as file:
+            file.write(dump)
+    open(f"{prefix}.dumped", "wb").close()
+
+
+def write_profile(requests: int, main_thread: int, seconds: float, path: str) -> bytes:
+    """A further request calls it off, and is given back."""
+    since, later = time.time_ns(), []
+
+    def is_called_off() -> bool:
+        try:
+            later.append(os.read(requests, 256))
+        except BlockingIOError:
+            return False
+        return True
+
+    os.set_blocking(requests, False)
     try:
-        while os.read(requests, 64):
-            for number, dump in enumerate(flight_recorder_dumps()):
-                with open(f"{prefix}._dump_{number}_trace", "wb") as file:
-                    file.write(dump)
-            open(f"{prefix}.dumped", "wb").close()
+        lines = rankrun_profiler.sample(main_thread, seconds, is_called_off)
+    finally:
+        os.set_blocking(requests, True)
+    if lines:
+        uses_gpu = rankrun_profiler.uses_gpu()
+        is_timed = uses_gpu and os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
+        share = (
+            rankrun_profiler.collectives_share(flight_recorder_dumps(), since) if is_timed else None
+        )
+        with open(path, "w", encoding="utf-8", errors="replace") as file:
+            file.write("\n".join([f"{int(uses_gpu)} {share}", *lines, "end"]))
+    return b"".join(later)
+
+
+def answer_requests(requests: int, prefix: str, main_thread: int) -> None:
+    """A request is a line: `?` for the dumps, or the seconds and the number of a profile."""
+    try:
+        pending = b""
+        while pending := pending or os.read(requests, 256):
+            request, _, pending = pending.partition(b"\n")
+            if request == b"?":
+                write_dumps(prefix)
+            elif not pending:
+                seconds, number = request.split()
+                path = f"{prefix}.profile-{int(number)}"
+                pending = write_profile(requests, main_thread, float(seconds), path)
     except Exception:
         # The program has closed our descriptor, or the run's folder is gone.
         return
@@ -105,7 +148,7 @@ def answer_to(folder: str, number: int) -> None:
     requests = os.open(f"{prefix}.ask", os.O_RDWR)
     # The thread must not take a signal that the program has blocked in order to wait for it.
     mask = signals.pthread_sigmask(signals.SIG_BLOCK, range(1, 32))
-    _thread.start_new_thread(dump_on_request, (requests, prefix))
+    _thread.start_new_thread(answer_requests, (requests, prefix, _thread.get_ident()))
     signals.pthread_sigmask(signals.SIG_SETMASK, mask)
     stacks = os.open(f"{prefix}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.register(number, stacks, all_threads=True)
@@ -115,12 +158,10 @@ def main() -> None:
     control = os.environ.pop("RANKRUN_PRELOADER", None)
     is_rank = control is None
     try:
-        import rankrun_exit
-
         rankrun_exit.install()
         if control:
             import rankrun_preloader
-        del sys.modules["rankrun_exit"]
+        del sys.modules["rankrun_exit"], sys.modules["rankrun_profiler"]
         leave_the_path()
         run_the_hidden_one()
         if control:

@@ -9,13 +9,14 @@ use std::{fs, io};
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../python/", $name)))),*] };
 }
-const FILES: [(&str, &str); 7] = files![
+const FILES: [(&str, &str); 8] = files![
     "rankrun_exit.py",
     "rankrun_hazards.py",
     "rankrun_imports.py",
     "rankrun_learning.py",
     "rankrun_loader.py",
     "rankrun_preloader.py",
+    "rankrun_profiler.py",
     "sitecustomize.py"
 ];
 

@@ -53,6 +53,14 @@ pub struct StageReport {
     pub checkpoint: rankrun_model::CheckpointChoice,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProfileOrder {
+    pub round: Round,
+    pub window: Duration,
+    /// The user has asked, so ranks without the bootstrap are watched from outside.
+    pub is_requested: bool,
+}
+
 /// Data of any amount for the run directory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Upload {
@@ -170,6 +178,19 @@ pub enum ToCoordinator {
         answers: Option<Round>,
         report: rankrun_model::SaveReport,
     },
+    /// `missing` says why a rank of the node could not be watched.
+    Profiled {
+        round: Round,
+        ranks: Vec<rankrun_model::profile::RankProfile>,
+        missing: Option<String>,
+    },
+    /// The node's first loss in the attempt that is not finite.
+    BadLoss {
+        attempt: Attempt,
+        rank: Rank,
+        step: Option<u64>,
+        loss: String,
+    },
     /// A GPU of this node still works, but is about to need repair.
     Degraded,
     Interrupted(Interrupt),
@@ -230,6 +251,8 @@ pub enum ToAgent {
     DumpStacks {
         round: Round,
     },
+    /// Answer with [`ToCoordinator::Profiled`].
+    Profile(ProfileOrder),
     /// Report on the checkpoint directory now, and report each change without delay from now on.
     WatchSaves {
         round: Round,
@@ -252,6 +275,7 @@ impl ToCoordinator {
             | Self::Progress { .. }
             | Self::Sampled(_)
             | Self::Saves { .. }
+            | Self::Profiled { .. }
             | Self::Planned { .. }
             | Self::Code { .. }
             | Self::Upload(_) => tracing::trace!("from {host}: {self:?}"),

@@ -217,9 +217,7 @@ fn general_advice(kind: Kind, status: ExitStatus) -> &'static str {
         (Kind::Signal, _) => {
             "Native code crashed. Set PYTHONFAULTHANDLER=1 to see the Python stack at the crash."
         }
-        (Kind::Exception, _) => {
-            "Mend the error in the program; this rank's log has the whole traceback."
-        }
+        (Kind::Exception, _) => "The full traceback is in this rank's log.",
         (Kind::ExitCode, _) => "The program chose this exit code; this rank's log may say why.",
         _ => "This rank's log may say more.",
     }
@@ -245,7 +243,8 @@ pub fn left_early(exits: &[TimedExit]) -> Option<Cause> {
 
 /// Every failed rank points at a peer: find the one that left, or that never came.
 fn only_victims(first: &TimedExit, exits: &[TimedExit]) -> Summary {
-    let Some(error) = first.error() else {
+    // An error that only says that a worker failed is still all that there is to show.
+    let Some(error) = first.error().filter(|error| error.kind != Kind::Exception) else {
         return own_failure(first, exits);
     };
     let code = first.exit_code();

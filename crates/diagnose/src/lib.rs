@@ -13,8 +13,10 @@ pub mod hang;
 pub mod loading;
 mod plain_log;
 mod progress_tracker;
+pub mod samples;
 mod signatures;
 pub mod step_line;
+pub mod stragglers;
 mod tail;
 mod xids;
 

@@ -1,7 +1,8 @@
 //! Decides what counts as progress on one node, and when losses have diverged.
 
-use crate::step_line;
+use crate::step_line::{self, StepReport};
 use rankrun_model::spec::Restart;
+use rankrun_model::spec::metrics::Pattern;
 use rankrun_model::{Cause, Channel, Kind, Rank};
 use regex::bytes::{Regex, RegexBuilder};
 use std::collections::HashMap;
@@ -28,10 +29,14 @@ pub struct ProgressTracker {
     /// How many losses in a row each rank has reported that were not finite.
     bad_losses: HashMap<Rank, u32>,
     streams: HashMap<(Rank, Channel), StreamState>,
+    /// The job's `metrics.pattern`.
+    loss_pattern: Option<Pattern>,
+    has_seen_bad_loss: bool,
+    unreported_bad_loss: Option<(Rank, StepReport)>,
 }
 
 impl ProgressTracker {
-    pub fn new(restart: &Restart, host: &str) -> Self {
+    pub fn new(restart: &Restart, loss_pattern: Option<Pattern>, host: &str) -> Self {
         let compile = |pattern: &String| RegexBuilder::new(pattern).multi_line(true).build().ok();
         Self {
             host: host.into(),
@@ -41,6 +46,9 @@ impl ProgressTracker {
             most_bad_losses: restart.bad_losses,
             bad_losses: HashMap::new(),
             streams: HashMap::new(),
+            loss_pattern,
+            has_seen_bad_loss: false,
+            unreported_bad_loss: None,
         }
     }
 
@@ -49,6 +57,15 @@ impl ProgressTracker {
         let mut stream = self.streams.remove(&(rank, channel)).unwrap_or_default();
         let whole = memchr::memrchr2(b'\n', b'\r', output).map_or(0, |end| end + 1);
         let mut cause = None;
+        if !self.has_seen_bad_loss && whole > 0 {
+            let first = memchr::memchr2(b'\n', b'\r', output).unwrap_or(0);
+            let joined = [&stream.unfinished, &output[..first]].concat();
+            self.unreported_bad_loss = [&joined, &output[first..whole]]
+                .into_iter()
+                .find_map(|text| self.find_bad_loss(text))
+                .map(|report| (rank, report));
+            self.has_seen_bad_loss = self.unreported_bad_loss.is_some();
+        }
         // In a flood, the first lines have already shown progress.
         for piece in output[..whole].split_inclusive(|byte| b"\n\r".contains(byte)) {
             if self.is_unreported && self.most_bad_losses.is_none() {
@@ -86,6 +103,36 @@ impl ProgressTracker {
         let is_warning = (continues || is_warning(line)) && !reports_step();
         self.is_unreported = self.output_counts && !is_warning;
         is_warning
+    }
+
+    /// Only the lines that hold such a word are parsed, so a flood stays cheap.
+    fn find_bad_loss(&self, text: &[u8]) -> Option<StepReport> {
+        static NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"(?-u)\b(?:nan|NaN|NAN|Nan|inf|Inf|INF)\b").expect("it is tested")
+        });
+        memchr::memchr2(b'n', b'N', text)?;
+        let mut rest = text;
+        while let Some(found) = NOT_FINITE.find(rest) {
+            let start =
+                memchr::memrchr2(b'\n', b'\r', &rest[..found.start()]).map_or(0, |at| at + 1);
+            let end = memchr::memchr2(b'\n', b'\r', &rest[found.end()..])
+                .map_or(rest.len(), |at| found.end() + at);
+            let line = rankrun_text::visible(&rest[start..end]);
+            let report = self.loss_pattern.as_ref().map_or_else(
+                || step_line::read_built_in(&line),
+                |pattern| step_line::read(pattern, &line),
+            );
+            if report.is_some_and(|report| report.loss.is_some_and(|loss| !loss.is_finite())) {
+                return report;
+            }
+            rest = &rest[end..];
+        }
+        None
+    }
+
+    /// The node's first loss that was not finite, once.
+    pub fn take_bad_loss(&mut self) -> Option<(Rank, StepReport)> {
+        self.unreported_bad_loss.take()
     }
 
     /// The progress file or the heartbeat file has changed.
@@ -137,7 +184,7 @@ mod tests {
     use proptest::prelude::*;
 
     fn is_progress(restart: &Restart, writes: &[&[u8]]) -> bool {
-        let mut tracker = ProgressTracker::new(restart, "n1");
+        let mut tracker = ProgressTracker::new(restart, None, "n1");
         for write in writes {
             assert_eq!(tracker.handle_output(Rank(0), Channel::Stdout, write), None);
         }
@@ -181,7 +228,7 @@ mod tests {
                 bad_losses: Some(1),
                 ..Restart::default()
             };
-            let cause = ProgressTracker::new(&restart, "n1").handle_output(
+            let cause = ProgressTracker::new(&restart, None, "n1").handle_output(
                 Rank(0),
                 Channel::Stdout,
                 format!("{line}\n").as_bytes(),

@@ -2,7 +2,8 @@
 
 use rankrun_model::spec::metrics::Pattern;
 use regex::Regex;
-use std::sync::LazyLock;
+use serde::Deserialize;
+use std::sync::{LazyLock, OnceLock};
 
 const NUMBER: &str =
     r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[nN]a[nN]|NAN|[iI]nf|INF)";
@@ -17,6 +18,8 @@ const OTHER_BARS: [&str; 14] = [
 pub struct StepReport {
     pub step: Option<u64>,
     pub total: Option<u64>,
+    /// The epoch that it names. Its steps may count within that.
+    pub epoch: Option<u64>,
     pub loss: Option<f64>,
     /// For one step.
     pub seconds: Option<f64>,
@@ -28,7 +31,12 @@ fn built_in(text: &str) -> Pattern {
     Pattern(Regex::new(&text.replace("NUMBER", NUMBER)).expect("the built-in patterns are tested"))
 }
 
+/// `None` unless the line has a step or a loss.
 pub fn read(pattern: &Pattern, line: &str) -> Option<StepReport> {
+    read_any(pattern, line).filter(|report| report.step.is_some() || report.loss.is_some())
+}
+
+fn read_any(pattern: &Pattern, line: &str) -> Option<StepReport> {
     let found = pattern.0.captures(line)?;
     let text = |name| found.name(name).map(|part| part.as_str().trim());
     let count = |name| text(name)?.replace([',', '_'], "").parse().ok();
@@ -37,20 +45,44 @@ pub fn read(pattern: &Pattern, line: &str) -> Option<StepReport> {
     let seconds = number("seconds")
         .or(number("ms").map(|ms| ms / 1e3))
         .or_else(per_second);
-    let report = StepReport {
+    Some(StepReport {
         step: count("step"),
         total: count("total"),
+        epoch: count("epoch"),
         loss: number("loss"),
         seconds: seconds.filter(|seconds| seconds.is_finite() && *seconds > 0.0),
         is_bar: false,
-    };
-    (report.step.is_some() || report.loss.is_some()).then_some(report)
+    })
 }
 
-static MEGATRON: LazyLock<Pattern> = LazyLock::new(|| {
+/// One trainer's lines. The loss and the step time are looked for in the usual spellings too.
+#[derive(Deserialize)]
+struct Format {
+    /// Only a line that holds this is matched.
+    needs: String,
+    pattern: String,
+    #[serde(skip)]
+    compiled: OnceLock<Pattern>,
+}
+
+static FORMATS: LazyLock<Vec<Format>> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../step_formats.json")).expect("the tests read this table")
+});
+static GLOBAL_STEP: LazyLock<Pattern> = LazyLock::new(|| {
+    built_in(r#"[gG]lobal[_ ][sS]tep['"]?[ :=]+(?<step>[0-9]+)(?: ?/ ?(?<total>[0-9]+))?"#)
+});
+static EPOCH: LazyLock<Pattern> =
+    LazyLock::new(|| built_in(r#"[eE]poch['"]?[ :=\[]*(?<epoch>[0-9]+)(?:[^0-9.]|$)"#));
+static EVALUATION_LEAD: LazyLock<Pattern> = LazyLock::new(|| {
     built_in(
-        r"iteration +(?<step>[0-9]+)/ *(?<total>[0-9]+) \|(?:.*per iteration \(ms\): (?<ms>NUMBER))?",
+        r"(?:^|[ \[])(?:Test|Val|Valid|Validation|Eval|Evaluation)(?:[-: \]]|$).*\[ *[0-9]+/|\((?:val|test)\)",
     )
+});
+static STEP_TIME: LazyLock<Pattern> = LazyLock::new(|| {
+    built_in(concat!(
+        r"(?:per iteration \(ms\): |(?:^|[|,] *)(?:time|dt|iter time|step_avg|step time):? *| step_avg:)(?<ms>NUMBER)(?: ?ms| \|)",
+        r"|(?:[|,)] +(?:[tT]ime|seconds|Batch ?[tT]ime|step_time|iter_time):| train_step_timing in s:|timing_s/step:| {2}[tT]ime:) *(?<seconds>NUMBER)s?(?:[, |]|$)",
+    ))
 });
 static TQDM: LazyLock<Pattern> = LazyLock::new(|| {
     built_in(
@@ -59,12 +91,12 @@ static TQDM: LazyLock<Pattern> = LazyLock::new(|| {
 });
 static STEP: LazyLock<Pattern> = LazyLock::new(|| {
     built_in(
-        r#"(?:^|[^a-zA-Z_])(?:global_step|[sS]tep|[iI]ter(?:ation)?)['"]?[ :=]+(?<step>[0-9]+)(?: ?/ ?(?<total>[0-9]+))?"#,
+        r#"(?:^|[^a-zA-Z_])(?:[sS]teps?|[iI]ter(?:ation|s)?|[bB]atch|[uU]pdate)['"]?[ :=\[]+(?<step>[0-9]+)(?: ?(?:/|of) ?(?<total>[0-9]+))?(?:[^0-9.]|\.[^0-9]|\.?$)"#,
     )
 });
 static LOSS: LazyLock<Pattern> = LazyLock::new(|| {
     built_in(
-        r#"(?:^|[^a-zA-Z_/]|train[_/][a-zA-Z]*|(?:^|[^a-zA-Z_/])(?:lm|total)_)[lL]oss(?:_step)?['"]?[ :=]+['"]?(?:tensor\()?(?<loss>NUMBER)(?:[^a-zA-Z]|$)"#,
+        r#"(?:^|[^a-zA-Z_/]|train[_/][a-zA-Z]*|(?:^|[^a-zA-Z_/])(?:lm|total)_)[lL]oss(?:_step|_objective)?['"]?[ :=]+['"]?(?:tensor\()?(?<loss>NUMBER)(?:[^a-zA-Z]|$)"#,
     )
 });
 
@@ -110,50 +142,84 @@ pub fn training_loss(line: &str) -> Option<f64> {
     LOSS.0.captures_iter(line).find_map(value)
 }
 
-/// Reads Megatron-LM's lines, tqdm's bars, the Hugging Face Trainer's dictionaries, and the usual
-/// `step 7 loss 2.5`. A pattern is compiled only when a line may need it.
+fn is_evaluation(line: &str) -> bool {
+    let lower = line.to_ascii_lowercase();
+    let is_about = |words: &[&str]| words.iter().any(|word| lower.contains(word));
+    let leads = EVALUATION_LEAD.0.is_match(line);
+    leads
+        || is_about(&[
+            "val loss",
+            "val_loss",
+            "validation",
+            "eval loss",
+            "eval_loss",
+            "test loss",
+        ]) && training_loss(line).is_none()
+}
+
+/// Adds what most formats spell alike.
+fn with_usual_fields(line: &str, report: StepReport) -> StepReport {
+    let seconds = || read_any(&STEP_TIME, line).and_then(|timed| timed.seconds);
+    StepReport {
+        loss: report.loss.or_else(|| training_loss(line)),
+        seconds: report.seconds.or_else(seconds),
+        ..report
+    }
+}
+
+fn epoch_in(text: &str) -> Option<u64> {
+    text.contains("poch")
+        .then(|| read_any(&EPOCH, text)?.epoch)?
+}
+
+/// Reads the formats in `step_formats.json`, tqdm's bars, and the usual `step 7 loss 2.5`. A pattern
+/// is compiled only when a line may need it.
 pub fn read_built_in(line: &str) -> Option<StepReport> {
-    let loss = || training_loss(line);
-    if let Some((title, _)) = line.split_once("%|") {
-        let title = title.to_ascii_lowercase();
-        let bar =
-            read(&TQDM, line).filter(|_| !OTHER_BARS.iter().any(|word| title.contains(word)))?;
+    // A line may begin with a bar that the program has not ended.
+    if let Some((title, rest)) = line.split_once("%|")
+        && !rest.contains("{'loss':")
+    {
+        let lower = title.to_ascii_lowercase();
+        let bar = read(&TQDM, line).filter(|_| {
+            !OTHER_BARS.iter().any(|word| lower.contains(word)) || lower.contains("train")
+        })?;
         return Some(StepReport {
-            loss: loss(),
+            loss: training_loss(line),
+            epoch: epoch_in(title),
             is_bar: true,
             ..bar
         });
-    } else if line.contains("iteration ")
-        && let Some(report) = read(&MEGATRON, line)
-    {
-        return Some(StepReport {
-            loss: loss(),
-            ..report
-        });
-    } else if line.trim_start().starts_with("{'loss':") {
-        return Some(StepReport {
-            loss: Some(loss()?),
-            ..StepReport::default()
-        });
     }
-    let start: String = line
+    let mut formats = FORMATS.iter().filter(|format| line.contains(&format.needs));
+    if let Some(report) = formats.find_map(|format| {
+        read(
+            format.compiled.get_or_init(|| built_in(&format.pattern)),
+            line,
+        )
+    }) {
+        return (!is_evaluation(line) || line.contains("train"))
+            .then(|| with_usual_fields(line, report));
+    }
+    let start = line
         .trim_start()
         .chars()
         .take(5)
         .collect::<String>()
         .to_ascii_lowercase();
     let leads_with_step = ["step ", "step=", "step:", "iter "].contains(&start.as_str());
-    let loss = loss();
-    let is_about_training = || {
-        let lower = line.to_ascii_lowercase();
-        !["val loss", "validation", "eval loss", "test loss"]
-            .iter()
-            .any(|word| lower.contains(word))
-            || lower.contains("train")
-    };
-    let report = ((loss.is_some() || leads_with_step) && is_about_training())
-        .then(|| read(&STEP, line))??;
-    Some(StepReport { loss, ..report })
+    if !(leads_with_step || line.contains("oss")) || is_evaluation(line) {
+        return None;
+    }
+    let mut report = with_usual_fields(line, read(&GLOBAL_STEP, line).unwrap_or_default());
+    if report.step.is_none() {
+        let own = read(&STEP, line)?;
+        (report.step, report.total, report.epoch) = (own.step, own.total, epoch_in(line));
+    }
+    // Some programs report only the terms of their loss.
+    (leads_with_step
+        || report.loss.is_some()
+        || any_loss(line).is_some() && !line.contains("scale"))
+    .then_some(report)
 }
 
 /// What follows `word` and its punctuation, in lower-case text.
@@ -256,6 +322,24 @@ mod tests {
             ("step 40: train loss 2.5, val loss 3.0", "40 - 2.5 -"),
             ("step 3 loss information follows", "3 - - -"),
             ("resumed from step 20", "nothing"),
+            ("Epoch(val) [3][10/50]  loss: 0.5", "nothing"),
+            (
+                "Test:  [3/40]  eta: 0:00:09  loss: 18.1 (65.8)  time: 0.09",
+                "nothing",
+            ),
+            ("step:10/20 val_loss:1.39 step_avg:25.03ms", "nothing"),
+            ("Iters: 10/20 || Lr: 0.01 || Task Loss: 6.5", "10 20 6.5 -"),
+            (
+                "[train_inner][INFO] - epoch 001: loss=0.25, num_updates=62, lr=4e-06",
+                "62 - 0.25 -",
+            ),
+            (
+                "3epoch:train:1-100batch: iter_time=0.01, loss=4.5",
+                "100 - 4.5 -",
+            ),
+            (" 5/10 ━━━━ 2s 250ms/step - loss: 0.5", "5 10 0.5 0.25"),
+            ("[batch=7/100]:", "7 100 - -"),
+            ("\t Train loss/train/total: 2.5", "- - 2.5 -"),
         ] {
             assert_eq!(shown(line), expected, "{line}");
         }

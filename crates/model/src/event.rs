@@ -99,6 +99,16 @@ pub enum EventKind {
         pid: u32,
     },
     FirstProgress,
+    /// The attempt's first loss that was not finite. JSON has no such numbers, so it is text.
+    BadLoss {
+        rank: Rank,
+        step: Option<u64>,
+        loss: String,
+    },
+    /// It replaces the attempt's earlier one.
+    Stragglers {
+        stragglers: Vec<crate::profile::Straggler>,
+    },
     RankExited(RankExit),
     Signalled {
         signal: Signal,

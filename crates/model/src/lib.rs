@@ -15,6 +15,7 @@ mod facts;
 mod ids;
 mod launch;
 mod prepared;
+pub mod profile;
 mod request;
 mod run_state;
 pub mod secrets;

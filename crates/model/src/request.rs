@@ -15,6 +15,9 @@ pub enum Request {
         exclude: Vec<String>,
     },
     Stacks,
+    Stragglers {
+        seconds: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,4 +26,5 @@ pub enum Answer {
     Done,
     Refused(String),
     Stacks(StackDump),
+    Stragglers(crate::profile::StragglerReport),
 }

@@ -37,6 +37,6 @@ pub use job_steps::{JobStep, builds_once, has_job_steps, job_steps, needs_python
 pub use launch_mode::{JoinSettings, LaunchMode, RankRequest, Role, StoreEndpoint};
 pub use node::Node;
 pub use prepare::{Step, prepare};
-pub use python::{PreloadSpec, READ_AT_LOAD, gets_bootstrap, preload_spec};
+pub use python::{PreloadSpec, READ_AT_LOAD, gets_bootstrap, may_get_bootstrap, preload_spec};
 pub use ranks::{drafts, plan};
 pub use scope::{Scope, at_start, run_dir};

@@ -60,6 +60,11 @@ pub fn gets_bootstrap(group: &GroupSpec, argv: &[OsString]) -> bool {
     group.restart.stacks.unwrap_or(by_default)
 }
 
+/// As [`gets_bootstrap`], before the ranks' commands are known.
+pub fn may_get_bootstrap(group: &GroupSpec) -> bool {
+    gets_bootstrap(group, &["python".into()])
+}
+
 /// Where in a Python command the script, or `-m` and the module, stands.
 fn target(argv: &[OsString]) -> Result<std::ops::Range<usize>, PreloadError> {
     let program = argv.first().cloned().unwrap_or_default();

@@ -80,6 +80,8 @@ enum Command {
     Why(commands::why::Options),
     /// Show where a running job's ranks are, with equal stacks grouped
     Stacks(commands::request::StacksOptions),
+    /// Find the rank or host that holds the others up (a straggler)
+    Slow(commands::slow::Options),
     /// Stop a running job
     Stop(commands::request::StopOptions),
     /// Restart the ranks of a running or held job, which does not count against its restarts
@@ -105,6 +107,9 @@ enum Command {
     #[command(hide = true)]
     PrepareNode { folders: Vec<PathBuf> },
 }
+
+/// The first release ran a script of such a name, so these commands yield to one.
+const LATER_COMMANDS: [&str; 2] = ["selftest", "slow"];
 
 /// Commands that take a launch's flags, which clap only describes.
 const LAUNCH_COMMANDS: [&str; 3] = ["run", "plan", "submit"];
@@ -311,10 +316,10 @@ pub fn main() -> ExitCode {
 /// Gives the exit status.
 fn run(words: &[String]) -> Result<u8> {
     let mut env = process::environment();
-    let command = words
-        .first()
-        .map(String::as_str)
-        .filter(|word| Command::has_subcommand(word));
+    let command = words.first().map(String::as_str).filter(|word| {
+        Command::has_subcommand(word)
+            && !(LATER_COMMANDS.contains(word) && text::to_path(word).is_file())
+    });
     if command.is_none_or(|name| LAUNCH_COMMANDS.contains(&name)) {
         return launch(command, &words[command.iter().len()..], env);
     }
@@ -333,6 +338,7 @@ fn run(words: &[String]) -> Result<u8> {
         Command::Selftest(options) => commands::selftest::run(&options, env),
         Command::Why(options) => commands::why::run(&options, &env),
         Command::Stacks(options) => commands::request::stacks(&options, &env),
+        Command::Slow(options) => commands::slow::run(&options, &env),
         Command::Stop(options) => commands::request::stop(&options, &env),
         Command::Restart(options) => commands::request::restart(&options, &env),
         Command::Status(options) => commands::status::run(&options, &env),

@@ -89,17 +89,33 @@ impl Diagnosis {
             .map(u64::from)
     }
 
-    /// The time since data last went either way, from `tcp_info`.
-    fn silence(&self) -> Option<Duration> {
+    /// The number at this offset of `tcp_info`.
+    fn info(&self, at: usize) -> Option<u32> {
         let mut attributes = self.0.get(MESSAGE..)?;
         while u16::from_ne_bytes(field(attributes, 2)?) != INET_DIAG_INFO {
             let length = usize::from(u16::from_ne_bytes(field(attributes, 0)?));
             attributes = attributes.get(length.next_multiple_of(4).max(4)..)?;
         }
-        let milliseconds = |at: usize| field(attributes, 4 + at).map(u32::from_ne_bytes);
+        field(attributes, 4 + at).map(u32::from_ne_bytes)
+    }
+
+    /// The time since data last went either way.
+    fn silence(&self) -> Option<Duration> {
         Some(Duration::from_millis(
-            milliseconds(44)?.min(milliseconds(52)?).into(),
+            self.info(44)?.min(self.info(52)?).into(),
         ))
+    }
+
+    /// The smoothed one, if this end has sent data within `time`.
+    fn round_trip(&self, time: Duration) -> Option<Duration> {
+        let has_sent = Duration::from_millis(self.info(44)?.into()) < time;
+        Some(Duration::from_micros(self.info(68)?.into()))
+            .filter(|round_trip| has_sent && !round_trip.is_zero())
+    }
+
+    /// Whether both ends have the same address.
+    fn is_local(&self) -> bool {
+        self.0.get(8..24) == self.0.get(24..40)
     }
 }
 
@@ -173,13 +189,30 @@ pub fn owner(near: SocketAddr, far: SocketAddr) -> Option<u32> {
         .and(found.uid())
 }
 
-/// Those of `pids` with a connection that has carried data within `time`.
-pub fn recently_active(pids: &[u32], time: Duration) -> Vec<u32> {
-    let all = [libc::AF_INET, libc::AF_INET6]
+fn established() -> impl Iterator<Item = Diagnosis> {
+    [libc::AF_INET, libc::AF_INET6]
         .into_iter()
         .flat_map(|family| diagnose(family, None))
-        .flatten();
-    let active: HashSet<u64> = all
+        .flatten()
+}
+
+/// Among a process's connections to other hosts on which it has sent within `time`.
+pub fn shortest_round_trip(pid: u32, time: Duration) -> Option<Duration> {
+    let own: HashSet<u64> = inodes(&Process::new(pid as i32).ok()?)
+        .into_iter()
+        .collect();
+    let is_own = |socket: &Diagnosis| {
+        !socket.is_local() && socket.inode().is_some_and(|inode| own.contains(&inode))
+    };
+    established()
+        .filter(is_own)
+        .filter_map(|socket| socket.round_trip(time))
+        .min()
+}
+
+/// Those of `pids` with a connection that has carried data within `time`.
+pub fn recently_active(pids: &[u32], time: Duration) -> Vec<u32> {
+    let active: HashSet<u64> = established()
         .filter(|socket| socket.silence().is_some_and(|silence| silence < time))
         .filter_map(|socket| socket.inode())
         .collect();

@@ -1,6 +1,7 @@
 //! Drives a [`Supervisor`], which runs on the supervision thread, and carries out its commands here.
 
 mod capture;
+mod inspection;
 mod progress;
 mod ranks;
 mod store;
@@ -17,8 +18,8 @@ use crate::{stack_dump, steps};
 use rankrun_control::Supervisor;
 use rankrun_control::supervisor::{AgentExit, Command, Input};
 use rankrun_control::wire::{Envelope, MpiInstallation, Round, StageReport, ToCoordinator};
-use rankrun_model::stack_dump::NodeSnapshot;
-use rankrun_model::{Assignment, Cause, Kind, LocalRank, NodeFacts, RunInfo, Stage};
+
+use rankrun_model::{Assignment, Cause, Kind, NodeFacts, RunInfo, Stage};
 use rankrun_output::Hub;
 use rankrun_sys::Ignore;
 use rankrun_sys::channel::{Inbox, Outbox};
@@ -349,6 +350,7 @@ impl Agent {
                 let _ = self.done.send(Done::Spawn);
             }
             Command::DumpStacks { round } => self.stack_dump(round),
+            Command::Profile(order) => self.profile(order),
             Command::WatchSaves { round } => self.saves.look_now(round),
             Command::SignalGroups(signal) => self.ranks.as_mut()?.signal(signal, true),
             Command::SignalRanks(signal) => self.ranks.as_mut()?.signal(signal, false),
@@ -406,52 +408,6 @@ impl Agent {
             drop(done.send(Done::Sweep(survivors)));
         });
         Some(())
-    }
-
-    fn stack_dump(&self, round: Round) {
-        let mut env = self.facts.env.clone();
-        // py-spy is often beside the interpreter, in an environment that is not active.
-        if let (Some(path), Some(bin)) = (
-            env.get_mut("PATH"),
-            self.facts
-                .python
-                .as_ref()
-                .and_then(|python| python.parent().filter(|bin| bin.is_absolute())),
-        ) {
-            *path = format!("{path}:{}", rankrun_text::from_os(bin));
-        }
-        let around = Rc::new(stack_dump::DumpContext {
-            children: self.context.worker.children.clone(),
-            host: self.facts.host.clone(),
-            env,
-            store_port: self.store_port,
-        });
-        let look = |(local, subject): (u32, &stack_dump::Target)| {
-            let error = self
-                .ranks
-                .as_ref()
-                .and_then(|ranks| ranks.error_so_far(LocalRank(local)));
-            let (subject, around) = (
-                stack_dump::Target {
-                    error,
-                    ..subject.clone()
-                },
-                Rc::clone(&around),
-            );
-            spawn_local(async move { stack_dump::dump_rank(subject, &around).await })
-        };
-        let looks: Vec<_> = (0..).zip(&self.subjects).map(look).collect();
-        let (waiters, context) = (self.store.server.waiters(), Rc::clone(&self.context));
-        spawn_local(async move {
-            let mut snapshot = NodeSnapshot {
-                ranks: Vec::new(),
-                waiters,
-            };
-            for look in looks {
-                snapshot.ranks.extend(look.await);
-            }
-            context.send(ToCoordinator::StacksDumped { round, snapshot });
-        });
     }
 
     fn run_stage(&mut self, round: Round, stage: Stage) {

@@ -63,7 +63,18 @@ impl ProgressReporter {
     ) -> (Rc<Self>, Vec<AbortHandle>) {
         let restart = &context.config.group.restart;
         let interval = (restart.longest_silence() / 8).min(LONGEST_INTERVAL);
-        let tracker = RefCell::new(ProgressTracker::new(restart, &context.config.join.host));
+        let pattern = context
+            .config
+            .group
+            .metrics
+            .pattern
+            .as_ref()
+            .and_then(|pattern| pattern.parse().ok());
+        let tracker = RefCell::new(ProgressTracker::new(
+            restart,
+            pattern,
+            &context.config.join.host,
+        ));
         let reporter = Rc::new(Self {
             context: Rc::clone(context),
             attempt,
@@ -82,6 +93,15 @@ impl ProgressReporter {
         let had_progress = tracker.has_progress();
         if let Some(cause) = tracker.handle_output(rank, channel, output) {
             self.context.supervisor.send(Input::Fault(cause));
+        }
+        if let Some((rank, report)) = tracker.take_bad_loss() {
+            let loss = report.loss.map(|loss| loss.to_string()).unwrap_or_default();
+            self.context.send(ToCoordinator::BadLoss {
+                attempt: self.attempt,
+                rank,
+                step: report.step,
+                loss,
+            });
         }
         if tracker.has_progress() && !had_progress {
             self.news.notify_one();

@@ -40,6 +40,7 @@ pub struct NodeHealth {
     /// The monitor's sampler, once it has found GPUs.
     gpu_sampler: OnceCell<Arc<Mutex<rankrun_sys::hardware::Sampler>>>,
     sample_now: tokio::sync::Notify,
+    latest_gpus: RefCell<Vec<rankrun_model::health::GpuSample>>,
 }
 
 impl NodeHealth {
@@ -52,6 +53,7 @@ impl NodeHealth {
             nodes: Cell::new(1),
             gpu_sampler: OnceCell::new(),
             sample_now: tokio::sync::Notify::new(),
+            latest_gpus: RefCell::default(),
         })
     }
 

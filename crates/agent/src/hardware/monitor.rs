@@ -8,6 +8,7 @@ use rankrun_control::supervisor::Input;
 use rankrun_control::wire::ToCoordinator;
 use rankrun_diagnose::{GpuFaults, GpuVerdict, Occasion};
 use rankrun_model::health::Sample;
+use rankrun_model::profile::GpuProfile;
 use rankrun_model::{Assignment, Cause, LocalRank, NodeFacts, RunInfo};
 use rankrun_plan::hardware::gpus_in_use;
 use rankrun_sys::hardware::Sampler;
@@ -65,6 +66,23 @@ impl NodeHealth {
             .borrow_mut()
             .as_mut()?
             .handle_rank_exited(local, failed)
+    }
+
+    /// From the latest sample. In a container the driver knows other pids, so the local rank decides there.
+    pub fn gpu_of(&self, local: LocalRank, pid: u32) -> Option<GpuProfile> {
+        let gpus = self.latest_gpus.borrow();
+        let by_position = || {
+            gpus.get(local.0 as usize)
+                .filter(|gpu| !gpu.pids.is_empty())
+        };
+        let mut used = gpus.iter().filter(|gpu| gpu.pids.contains(&pid));
+        // A rank may also have a context on GPU 0.
+        let gpu = used.next_back().or_else(by_position)?;
+        Some(GpuProfile {
+            collectives: None,
+            busy: gpu.busy_percent.map(|percent| percent as f32 / 100.0),
+            throttled_by: gpu.throttled_by.clone(),
+        })
     }
 
     /// A rank dies of a GPU fault before the next sample is due, with an error that a bad kernel
@@ -141,6 +159,7 @@ impl NodeHealth {
                     .send(ToCoordinator::Sampled(std::mem::take(&mut batch)));
             }
             if !sample.gpus.is_empty() {
+                self.latest_gpus.borrow_mut().clone_from(&sample.gpus);
                 let is_first = self.gpu_sampler.set(Arc::clone(&sampler)).is_ok();
                 self.act_on(
                     &sample,

@@ -9,9 +9,7 @@ use rankrun_model::stack_dump::{Flight, FlightGroup};
 use rankrun_rundir::RunDir;
 use rankrun_sys::Ignore;
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -29,14 +27,7 @@ pub async fn ask(prefix: &Path) {
             break;
         }
     }
-    let requests = File::options()
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(prefix.with_extension("ask"));
-    if requests
-        .and_then(|mut requests| requests.write_all(b"?"))
-        .is_ok()
-    {
+    if super::request(prefix, "?") {
         becomes_true(TIMEOUT, || done.exists()).await;
     }
 }

@@ -2,14 +2,19 @@
 
 mod dumps;
 
+mod profile;
 mod stacks;
 
 pub use dumps::keep_timeout_dumps;
+pub use profile::profile_rank;
 
 use rankrun_model::stack_dump::{Activity, RankSnapshot};
 use rankrun_model::{Environment, Rank};
 use rankrun_sys::process::{Children, descendants};
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -51,6 +56,28 @@ async fn becomes_true(timeout: Duration, mut condition: impl FnMut() -> bool) ->
     true
 }
 
+/// The process that has the bootstrap and can answer, with the start of its files' names. A wrapper
+/// may stand between us and the interpreter.
+fn listener(tree: &[u32], folder: Option<&Path>) -> Option<(u32, PathBuf)> {
+    let prefix = |pid: &u32| {
+        Some(folder?.join(pid.to_string())).filter(|prefix| prefix.with_extension("stack").exists())
+    };
+    tree.iter()
+        .find_map(|pid| Some((*pid, prefix(pid)?)))
+        .filter(|(pid, _)| state(*pid) != Some('T'))
+}
+
+/// Sends the bootstrap's thread one line. `false` if it no longer listens.
+fn request(prefix: &Path, line: &str) -> bool {
+    let requests = File::options()
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(prefix.with_extension("ask"));
+    requests
+        .and_then(|mut requests| requests.write_all(format!("{line}\n").as_bytes()))
+        .is_ok()
+}
+
 async fn activity(tree: &[u32]) -> Activity {
     if tree.iter().any(|pid| state(*pid) == Some('T')) {
         Activity::Stopped
@@ -80,15 +107,7 @@ pub async fn dump_rank(
     if let Some(tree) = pid.map(descendants) {
         snapshot.activity = activity(&tree).await;
         snapshot.store_sockets = rankrun_sys::sockets::connected_to(around.store_port, &tree);
-        // A wrapper may stand between us and the interpreter.
-        let prefix = |pid: &u32| {
-            Some(folder.as_ref()?.join(pid.to_string()))
-                .filter(|prefix| prefix.with_extension("stack").exists())
-        };
-        let listener = tree
-            .iter()
-            .find_map(|pid| Some((*pid, prefix(pid)?)))
-            .filter(|(pid, _)| state(*pid) != Some('T'));
+        let listener = listener(&tree, folder.as_deref());
         (snapshot.stack, snapshot.source) = stacks::take(&tree, listener.as_ref(), around).await;
         let joins_threads = snapshot.stack.last().is_some_and(|outermost| {
             outermost.starts_with("_shutdown (") || outermost.starts_with("_exit_function (")

@@ -34,7 +34,7 @@ fn frame(name: &str, file: &str, line: impl std::fmt::Display) -> String {
     )
 }
 
-fn is_python(pid: &&u32) -> bool {
+pub(super) fn is_python(pid: &&u32) -> bool {
     let exe = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
     exe.file_name()
         .is_some_and(|name| name.to_string_lossy().contains("python"))

@@ -99,7 +99,15 @@ impl Flags {
                 let (name, value) = long
                     .split_once('=')
                     .map_or((long, None), |(n, v)| (n, Some(v)));
-                if submitting && FLAGS.iter().all(|flag| flag.name != name.replace('_', "-")) {
+                // sbatch has a --hold too, which takes no value.
+                let has_duration = value.is_some()
+                    || words
+                        .as_slice()
+                        .first()
+                        .is_some_and(|next| rankrun_text::parse_duration(next).is_ok());
+                let is_sbatchs = FLAGS.iter().all(|flag| flag.name != name.replace('_', "-"))
+                    || name == "hold" && !has_duration;
+                if submitting && is_sbatchs {
                     flags.take_for_sbatch(name, value, &mut words)
                 } else {
                     flags.take(find_long(name).map_err(after_dashes)?, value, &mut words)?

@@ -21,6 +21,7 @@ mod rendezvous;
 mod requests;
 mod roster;
 mod running;
+mod stragglers;
 
 use crate::state::{GroupState, PendingEvent};
 
@@ -249,6 +250,7 @@ impl GroupCoordinator {
                 settle
                     .into_iter()
                     .chain(running.plan_deadline())
+                    .chain(running.stragglers.deadline())
                     .chain(running.silence_due(hang::HangTimeouts::of(&self.settings.spec.restart)))
                     .min()
             }
@@ -276,6 +278,7 @@ impl GroupCoordinator {
             Phase::Preparing(_) => self.preparing_timeout(now),
             Phase::Running(_) => {
                 self.advance_plan(now, None);
+                self.watch_stragglers(now);
                 self.settle(now)
             }
             Phase::Held(ref held) if now >= held.until => self.end_hold(),
@@ -330,6 +333,24 @@ impl GroupCoordinator {
                 answers,
                 report,
             } => self.saves_reported(now, attempt, answers, report),
+            ToCoordinator::Profiled {
+                round,
+                ranks,
+                missing,
+            } => self.profiled(now, id, round, ranks, missing),
+            ToCoordinator::BadLoss {
+                attempt,
+                rank,
+                step,
+                loss,
+            } => {
+                if self
+                    .running(attempt)
+                    .is_some_and(|running| !std::mem::replace(&mut running.has_bad_loss, true))
+                {
+                    self.record(Some(id), EventKind::BadLoss { rank, step, loss });
+                }
+            }
             ToCoordinator::Degraded => self.move_away(now, &[id], "has a GPU that needs repair"),
             ToCoordinator::Interrupted(interrupt) => self.node_interrupted(now, id, interrupt),
             ToCoordinator::OutputLost(loss) => self.record(Some(id), EventKind::OutputLost(loss)),

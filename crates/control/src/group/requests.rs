@@ -1,6 +1,7 @@
 //! The owner's requests, and moving away from nodes that are about to fail or to be repaired.
 
 use super::planned::{Await, Then};
+use super::stragglers::LONGEST_REQUEST;
 use super::{GroupCoordinator, GroupTask, Phase};
 use rankrun_model::{Answer, Cause, Interrupt, Kind, NodeId, Request, Signal, StopMode, Summary};
 use rankrun_plan::JobSize;
@@ -30,7 +31,16 @@ impl GroupCoordinator {
             Request::Stacks if self.request_stack_dump(now) => {
                 return self.awaiting_stacks.push(name);
             }
-            Request::Stacks => Err(NOT_RUNNING.into()),
+            Request::Stragglers { seconds }
+                if self.open_window(
+                    now,
+                    Duration::from_secs(seconds.max(1).into()).min(LONGEST_REQUEST),
+                    Some(&name),
+                ) =>
+            {
+                return;
+            }
+            Request::Stacks | Request::Stragglers { .. } => Err(NOT_RUNNING.into()),
         };
         self.task(GroupTask::Answer(
             name,

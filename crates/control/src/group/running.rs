@@ -4,14 +4,15 @@ use super::checkpoints::Saves;
 use super::hang::{HangTimeouts, HangWatch};
 use super::planned::{Await, PlannedStop, Then};
 use super::policy::{self, Decision, Nodes, Reach};
+use super::stragglers::StragglerWatch;
 use super::{GroupCoordinator, GroupTask, Phase};
 use crate::wire::{MpiLaunch, MpiNode, ToAgent};
 use rankrun_diagnose::{TimedExit, blame, first_own_failure, hang, victims};
 use rankrun_model::spec::Launcher;
 use rankrun_model::stack_dump::StackDump;
 use rankrun_model::{
-    Assignment, Attempt, Cause, EventKind, ExitStatus, Interrupt, Kind, Member, NodeId, Place,
-    Rank, RankExit, RankPlan, Signal, Summary,
+    Answer, Assignment, Attempt, Cause, EventKind, ExitStatus, Interrupt, Kind, Member, NodeId,
+    Place, Rank, RankExit, RankPlan, Signal, Summary,
 };
 use rankrun_text as text;
 use std::collections::{BTreeMap, BTreeSet};
@@ -49,6 +50,8 @@ pub struct Running {
     draining: bool,
     pub plan: Option<PlannedStop>,
     pub saves: Saves,
+    pub stragglers: StragglerWatch,
+    pub has_bad_loss: bool,
 }
 
 /// Where the other ranks were when the first timed out in a collective.
@@ -298,6 +301,8 @@ impl GroupCoordinator {
             draining: false,
             plan: None,
             saves: Saves::default(),
+            stragglers: StragglerWatch::new(now, &self.settings.spec, world_size),
+            has_bad_loss: false,
         }));
         self.grow(now);
     }
@@ -585,6 +590,12 @@ impl GroupCoordinator {
     }
 
     fn conclude(&mut self, now: Duration, mut running: Running) {
+        for name in running.stragglers.unanswered() {
+            self.task(GroupTask::Answer(
+                name,
+                Answer::Refused("its ranks have ended meanwhile".into()),
+            ));
+        }
         if let Some(signal) = running.close_plan() {
             self.notice(format!("warning: {signal} killed the ranks, so they saved nothing\n  hint: name a checkpoint signal only if the program handles it"));
         }

@@ -115,6 +115,7 @@ fn only_one_ranks_bad_losses_in_a_row_end_an_attempt() {
                 bad_losses: Some(3),
                 ..Restart::default()
             },
+            None,
             "n0",
         );
         let mut in_a_row = [0; 2];

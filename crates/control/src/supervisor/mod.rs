@@ -57,6 +57,8 @@ pub enum Command {
     DumpStacks {
         round: Round,
     },
+    /// Answer with [`ToCoordinator::Profiled`] through [`Input::Send`].
+    Profile(crate::wire::ProfileOrder),
     /// Answer with [`ToCoordinator::Saves`] through [`Input::Send`].
     WatchSaves {
         round: Round,
@@ -339,6 +341,7 @@ impl Supervisor {
             ToAgent::Pass(signal) => return self.pass(now, signal, true),
             ToAgent::Notice(text) => Command::Print(text),
             ToAgent::DumpStacks { round } => Command::DumpStacks { round },
+            ToAgent::Profile(order) => Command::Profile(order),
             ToAgent::WatchSaves { round } => Command::WatchSaves { round },
             ToAgent::Preflight { round, order } if self.run.is_some() => {
                 Command::Preflight { round, order }

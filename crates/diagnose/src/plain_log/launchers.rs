@@ -1,10 +1,22 @@
-//! What torchrun, DeepSpeed, Open MPI and Slurm say about the processes that they ran.
+//! What launchers, schedulers and shells say about the processes that they ran.
 
 use crate::signatures::{number_after, word_after};
-use rankrun_model::{Cause, ExitStatus, Kind, Signal};
+use rankrun_model::{Cause, ExitStatus, Kind, Rank, Signal};
 use std::collections::BTreeSet;
 
-pub const TRIGGERS: [&str; 15] = [
+pub const TRIGGERS: [&str; 27] = [
+    "] Child process with PID",
+    "ProcessExitedException",
+    "Killed",
+    "Segmentation fault",
+    "(core dumped)",
+    "Bus error",
+    "Fatal Python error: ",
+    "EXIT CODE: ",
+    "stopped sending heartbeats",
+    "PBS: job killed",
+    "TERM_RUNLIMIT",
+    "TERM_MEMLIMIT",
     "failed (exitcode: ",
     "closing signal",
     "Root Cause (first observed",
@@ -42,6 +54,14 @@ pub struct Reports {
     pub ranks: Vec<Exit>,
     /// From `srun`, whose tasks may be launchers rather than ranks.
     pub tasks: Vec<Exit>,
+    /// From a shell or from a launcher's last exception. They name no rank, and are often only an echo.
+    pub others: Vec<Exit>,
+    /// A launcher other than srun is at work, so srun's tasks are no ranks.
+    pub has_launcher: bool,
+    /// A launcher has printed its last word.
+    has_given_up: bool,
+    /// JAX's coordinator has lost a process.
+    pub lost_task: Option<Cause>,
     /// Processes that torchrun told to stop and that its table has not listed.
     pub unlisted: BTreeSet<u32>,
     /// Why Slurm ended the whole job.
@@ -80,8 +100,38 @@ fn task_status(words: &str) -> Option<ExitStatus> {
         .or_else(|| number_after(words, "exit code ").map(status))
 }
 
-fn slurm_ending(text: &str) -> Option<Cause> {
-    let (kind, what, advice) = match text.split_once(" CANCELLED AT ")?.1 {
+/// What bash says of a command that a signal ended, and what `faulthandler` says before that.
+fn shell_report(text: &str) -> Option<ExitStatus> {
+    let after_pid = || {
+        Some(
+            text.split_once(": line ")?
+                .1
+                .split_once(": ")?
+                .1
+                .trim_start()
+                .split_once(' ')?,
+        )
+        .filter(|(pid, _)| pid.parse::<u32>().is_ok())
+    };
+    let words = after_pid()
+        .map(|(_, words)| words)
+        .or(text.strip_prefix("Fatal Python error: "));
+    let is_bare = ["Killed", "Segmentation fault", "Bus error"].contains(&text.trim())
+        || text.ends_with("(core dumped)") && !text.starts_with("srun");
+    words
+        .or(is_bare.then(|| text.trim()))
+        .and_then(task_status)
+        .filter(|ending| *ending != ExitStatus::Signal(Signal::TERM))
+}
+
+fn schedulers_ending(text: &str) -> Option<Cause> {
+    let is_other_limit =
+        text.contains("PBS: job killed: walltime") || text.starts_with("TERM_RUNLIMIT");
+    let (kind, what, advice) = match if is_other_limit {
+        "TIME LIMIT"
+    } else {
+        text.split_once(" CANCELLED AT ")?.1
+    } {
         why if why.contains("TIME LIMIT") => (
             Kind::Deadline,
             "the job reached its time limit",
@@ -115,17 +165,81 @@ fn slurm_ending(text: &str) -> Option<Cause> {
 
 impl Reports {
     pub fn has_failures(&self) -> bool {
-        !self.ranks.is_empty() || !self.table.is_empty() || !self.tasks.is_empty()
+        !self.ranks.is_empty()
+            || !self.table.is_empty()
+            || !self.tasks.is_empty()
+            || !self.others.is_empty()
+            || self.lost_task.is_some()
     }
 
-    pub fn forget_failures(&mut self) {
-        *self = Self::default();
+    /// Whatever comes after this belongs to other nodes of the launch, or to the next launch.
+    pub fn has_ended(&self) -> bool {
+        let endings = [&self.job_ended, &self.out_of_memory, &self.signalled];
+        self.has_given_up
+            || !self.table.is_empty()
+            || !self.tasks.is_empty()
+            || !self.others.is_empty()
+            || endings.iter().any(|ending| ending.is_some())
+    }
+
+    pub fn is_restarting(&self) -> bool {
+        !self.ranks.is_empty() && !self.has_ended()
+    }
+
+    pub fn has_listed(&self, rank: u32) -> bool {
+        self.table
+            .iter()
+            .rev()
+            .take(1024)
+            .any(|exit| exit.rank == Some(rank))
+    }
+
+    /// The rank of the table's latest entry.
+    pub fn entry_rank(&self) -> Option<u32> {
+        self.table.last()?.rank
+    }
+
+    /// Whether a line reports a failure that only another launch can have.
+    pub fn is_repeated_by(&self, text: &str) -> bool {
+        let job = |line: &str| number_after::<u64>(line, "*** JOB ");
+        let ended = || job(self.job_ended.as_ref()?.evidence.first()?);
+        let listed = || number_after(text.trim_start().strip_prefix("rank ")?, ": ");
+        job(text).is_some_and(|id| ended().is_some_and(|ended| ended != id))
+            || listed().is_some_and(|rank| self.has_listed(rank))
+    }
+
+    /// An exception of a launcher's that says only that a rank has failed.
+    pub fn read_wrapper(&mut self, text: &str, line_number: u64) {
+        self.has_given_up = true;
+        let signal = || {
+            Some(ExitStatus::Signal(
+                word_after(text, "<Signals.")?
+                    .trim_end_matches(':')
+                    .parse()
+                    .ok()?,
+            ))
+        };
+        let ending = number_after(text, "returned non-zero exit status ")
+            .map(status)
+            .or_else(signal);
+        self.others.extend(ending.map(|status| Exit {
+            line_number,
+            rank: None,
+            local_rank: None,
+            host: None,
+            status,
+            line: text.into(),
+        }));
     }
 
     pub fn merge(&mut self, other: Self) {
         self.table.extend(other.table);
         self.ranks.extend(other.ranks);
         self.tasks.extend(other.tasks);
+        self.others.extend(other.others);
+        self.has_launcher |= other.has_launcher;
+        self.has_given_up |= other.has_given_up;
+        self.lost_task = self.lost_task.take().or(other.lost_task);
         self.unlisted.extend(other.unlisted);
         self.job_ended = self.job_ended.take().or(other.job_ended);
         self.out_of_memory = self.out_of_memory.take().or(other.out_of_memory);
@@ -149,14 +263,22 @@ impl Reports {
                 .strip_prefix(':')
         };
         let on_node = || word_after(text, " on node ").map(String::from);
-        if self.table.len() + self.ranks.len() + self.tasks.len() + self.unlisted.len() > MOST_EXITS
+        if self.table.len()
+            + self.ranks.len()
+            + self.tasks.len()
+            + self.others.len()
+            + self.unlisted.len()
+            > MOST_EXITS
         {
             return false;
         } else if let Some(host) = field("host") {
             self.host = Some(host.trim().into());
         } else if let Some(rank) = field("rank").and_then(|rank| number_after(rank, " ")) {
             self.rank = Some((rank, number_after(text, "local_rank: ")));
-        } else if let Some(code) = field("exitcode").and_then(|code| number_after(code, " ")) {
+        } else if let Some(code) = field("exitcode")
+            .filter(|_| self.rank.is_some())
+            .and_then(|code| number_after(code, " "))
+        {
             let (rank, local_rank) = self.rank.take().unzip();
             number_after(text, "pid: ").map(|pid| self.unlisted.remove(&pid));
             self.table.push(Exit {
@@ -175,6 +297,44 @@ impl Reports {
         } else if let Some(code) = number_after(text, "exits with return code = ") {
             // The command on this line is that of the last rank started, not of the one that failed.
             self.ranks.push(exit(status(code)));
+            self.has_given_up = true;
+        } else if let Some(code) =
+            number_after(text, " terminated with code ").filter(|_| text.contains("Child process"))
+        {
+            self.ranks.push(Exit {
+                rank: number_after(text, "[rank: "),
+                ..exit(status(code))
+            });
+            self.has_given_up = true;
+        } else if let Some(rank) = number_after(text, "ProcessExitedException: process ") {
+            let signal = word_after(text, "with signal ").and_then(|name| name.parse().ok());
+            let ending = signal
+                .map(ExitStatus::Signal)
+                .or_else(|| number_after(text, "with exit code ").map(status));
+            self.ranks.extend(ending.map(|ending| Exit {
+                rank: Some(rank),
+                ..exit(ending)
+            }));
+            self.has_given_up = true;
+        } else if let Some(code) = number_after(text, "=   EXIT CODE: ") {
+            // MPICH gives a signal's number here as if it were a code.
+            let is_signal = [6, 9, 11].contains(&code);
+            self.others
+                .push(exit(status(if is_signal { -code } else { code })));
+        } else if let Some(ending) = shell_report(text) {
+            self.others.push(exit(ending));
+        } else if text.contains("stopped sending heartbeats") {
+            let advice = "That process was killed or stalled, or its host was lost. Its own log may say which.";
+            self.lost_task.get_or_insert(
+                Cause::new(Kind::NodeLost, "a process stopped sending heartbeats")
+                    .shown_by(vec![text.into()])
+                    .advise(advice),
+            );
+        } else if let Some(lost) = self.lost_task.as_mut().filter(|lost| lost.rank.is_none())
+            && text.starts_with("/job:")
+        {
+            lost.rank = number_after(text, "/task:").map(Rank);
+            lost.evidence.push(text.into());
         } else if let Some(rank) = number_after(text, "noticed that process rank ") {
             let signal = Signal(number_after(text, "on signal ").unwrap_or(Signal::KILL.0));
             self.ranks.push(Exit {
@@ -235,14 +395,23 @@ impl Reports {
             "oom-kill event",
             "exceeded memory limit",
             "Exceeded job memory",
+            "TERM_MEMLIMIT",
+            "PBS: job killed: mem",
+            "PBS: job killed: vmem",
         ]
         .iter()
         .any(|sign| text.contains(sign))
         {
             self.ran_out_of_memory(text);
-        } else if let Some(cause) = slurm_ending(text) {
+        } else if let Some(cause) = schedulers_ending(text) {
             self.job_ended.get_or_insert(cause);
+        } else if text.contains("*** STEP ") && text.contains(" CANCELLED AT ") {
+            self.signalled.get_or_insert(
+                Cause::new(Kind::Cancelled, "the job's step was cancelled")
+                    .shown_by(vec![text.into()]),
+            );
         } else if text.contains("death signal") {
+            self.has_launcher = true;
             let cause = Cause::new(Kind::Cancelled, "the launcher was stopped by a signal")
                 .shown_by(vec![text.into()]);
             self.signalled.get_or_insert(cause);

@@ -1,6 +1,8 @@
+use super::tracebacks::TRACEBACK;
 use super::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rankrun_model::Kind;
 
 const STEPS: &str = "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8\n";
 
@@ -156,4 +158,96 @@ proptest! {
         log.split_inclusive('\n').for_each(|line| by_line.push(line.as_bytes()));
         prop_assert_eq!(by_line.cause(), cause(&log));
     }
+}
+
+fn uncaught(prefix: &str, error: &str) -> String {
+    traceback(prefix, error).replace("in f", "in <module>")
+}
+
+#[test]
+fn the_first_launch_that_failed_leads_and_a_restart_that_recovered_is_no_failure() {
+    let start = "Setting OMP_NUM_THREADS environment variable for each process\n";
+    let found = cause(
+        &[
+            start,
+            &uncaught("", OOM),
+            start,
+            &uncaught("", "KeyError: 1"),
+            start,
+            STEPS,
+        ]
+        .concat(),
+    );
+    assert_eq!(found.kind, Kind::CudaOom);
+    assert!(found.evidence.ends_with(&[
+        "a later launch: a rank failed: KeyError: 1".into(),
+        "the last launch in the log shows no failure".into()
+    ]));
+    let recovered =
+        uncaught("[rank1]: ", OOM) + "failed (exitcode: 1) local_rank: 1\n" + &STEPS.repeat(9);
+    assert_eq!(cause(&recovered).what, "the log shows no failure");
+}
+
+#[test]
+fn the_error_behind_a_wrapper_is_found() {
+    let logged = "(VllmWorker rank=2 pid=9) ERROR 05-01 10:00:00 [core.py:7] ";
+    let vllm = traceback(logged, OOM)
+        + &uncaught(
+            "",
+            "RuntimeError: Engine core initialization failed. See root cause above.",
+        );
+    let spawned = uncaught("", "torch.multiprocessing.spawn.ProcessRaisedException: ")
+        + "\n-- Process 3 terminated with the following error:\n"
+        + &traceback("", OOM);
+    let chained = traceback("[rank1]: ", OOM)
+        + "[rank1]: The above exception was the direct cause of the following exception:\n"
+        + &uncaught("[rank1]: ", "RuntimeError: step failed");
+    assert_eq!(
+        [vllm, spawned, chained].map(|log| verdict(&log)),
+        [2, 3, 1].map(|rank| (Kind::CudaOom, Some(rank)))
+    );
+}
+
+#[test]
+fn shells_and_other_schedulers() {
+    for (line, kind) in [
+        (
+            "/var/spool/slurmd/job1/slurm_script: line 12: 4141 Segmentation fault      (core dumped) python t.py",
+            Kind::Signal,
+        ),
+        (
+            "/var/spool/slurmd/job1/slurm_script: line 12: torchrun: command not found",
+            Kind::Environment,
+        ),
+        (
+            "=>> PBS: job killed: walltime 3610 exceeded limit 3600",
+            Kind::Deadline,
+        ),
+        (
+            "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
+            Kind::HostOom,
+        ),
+    ] {
+        assert_eq!(cause(&format!("{STEPS}{line}\n")).kind, kind, "{line}");
+    }
+}
+
+#[test]
+fn thin_evidence_is_called_thin_and_hints_fit() {
+    let thin = cause("loading\n10:00 ERROR the server said no\n");
+    assert!(thin.what.contains("thin") && thin.evidence == ["10:00 ERROR the server said no"]);
+    assert_eq!(
+        cause("10:00 ERROR the server said no\nall done\n").what,
+        "the log shows no failure"
+    );
+    assert!(
+        cause(&uncaught("", "bdb.BdbQuit"))
+            .advice
+            .contains("breakpoint")
+    );
+    assert!(
+        cause(&uncaught("", "EOFError: Ran out of input"))
+            .advice
+            .contains("truncated")
+    );
 }

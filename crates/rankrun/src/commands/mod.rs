@@ -10,6 +10,7 @@ pub mod prune;
 pub mod report;
 pub mod request;
 pub mod selftest;
+pub mod slow;
 pub mod status;
 pub mod submit;
 pub mod top;

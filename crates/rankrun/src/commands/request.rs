@@ -53,8 +53,14 @@ pub struct StacksOptions {
     json: bool,
 }
 
-fn ask(dir: &RunDir, request: Request) -> Result<Answer> {
-    match dir.ask(request, process::user_id(), &process::host_name(), TIMEOUT)? {
+/// The job needs the time `takes` to carry the request out.
+pub(super) fn ask(dir: &RunDir, request: Request, takes: Duration) -> Result<Answer> {
+    match dir.ask(
+        request,
+        process::user_id(),
+        &process::host_name(),
+        takes + TIMEOUT,
+    )? {
         Answer::Refused(why) => bail!("{}: {why}", dir.path().display()),
         answer => Ok(answer),
     }
@@ -73,6 +79,7 @@ pub fn stop(options: &StopOptions, env: &Environment) -> Result<u8> {
         } else {
             Request::Stop
         },
+        Duration::ZERO,
     )?;
     let began = Instant::now();
     while !is_over(&dir) && began.elapsed() < TIMEOUT {
@@ -101,6 +108,7 @@ pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
         } else {
             Request::Restart
         },
+        Duration::ZERO,
     )?;
     let doing = if save {
         "will restart its ranks once a new checkpoint is complete"
@@ -121,7 +129,7 @@ fn stack_dump(dir: &RunDir) -> Result<StackDump> {
         )?;
         return Ok(stack_dump);
     }
-    match ask(dir, Request::Stacks)? {
+    match ask(dir, Request::Stacks, Duration::ZERO)? {
         Answer::Stacks(stack_dump) => Ok(stack_dump),
         _ => bail!("{} gave no stacks", dir.path().display()),
     }

@@ -91,7 +91,7 @@ fn scan<'a>(path: &Path, signatures: Signatures<'a>, env: &Environment) -> Resul
         // A line longer than a chunk is read in parts.
         let whole = buffer
             .iter()
-            .rposition(|byte| *byte == b'\n')
+            .rposition(|byte| b"\n\r".contains(byte))
             .map_or(buffer.len(), |at| at + 1);
         scan.push(&buffer[..whole]);
         buffer.drain(..whole);

@@ -27,9 +27,18 @@ pub struct Message {
 pub enum Body {
     Node(Box<Node>),
     FirstStep,
-    Trained { weights: String, preloaded: bool },
-    Fault { fault: Fault },
+    Trained {
+        weights: String,
+        preloaded: bool,
+    },
+    Fault {
+        fault: Fault,
+    },
     FaultHadNoEffect,
+    /// What `rankrun slow --json` printed.
+    Stragglers {
+        report: String,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]

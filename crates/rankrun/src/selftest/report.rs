@@ -15,6 +15,7 @@ pub enum Check {
     NcclPeers,
     Kill,
     Hang,
+    Straggler,
     GpuOom,
     GpuIllegalAccess,
     HostOom,
@@ -26,7 +27,7 @@ pub enum Check {
 
 impl Check {
     /// Every report has these. The host's faults appear only in the place of the GPU's.
-    pub const ALWAYS: [Self; 14] = [
+    pub const ALWAYS: [Self; 15] = [
         Self::Pytorch,
         Self::Discovery,
         Self::GpuCount,
@@ -36,6 +37,7 @@ impl Check {
         Self::NcclPeers,
         Self::Kill,
         Self::Hang,
+        Self::Straggler,
         Self::GpuOom,
         Self::GpuIllegalAccess,
         Self::DirtyGpu,
@@ -55,6 +57,7 @@ impl Check {
             Self::NcclPeers => "nccl_peers",
             Self::Kill => "kill",
             Self::Hang => "hang",
+            Self::Straggler => "straggler",
             Self::GpuOom => "gpu_oom",
             Self::GpuIllegalAccess => "gpu_illegal_access",
             Self::HostOom => "host_oom",

@@ -12,7 +12,8 @@ use rankrun_model::{Attempt, Kind};
 use rankrun_text as text;
 use std::time::{Duration, Instant};
 
-pub const PROGRAMS: [(&str, &str); 3] = [
+pub const PROGRAMS: [(&str, &str); 4] = [
+    ("straggle.py", include_str!("straggle.py")),
     ("messages.py", include_str!("messages.py")),
     ("node.py", include_str!("node.py")),
     ("train.py", include_str!("train.py")),
@@ -153,6 +154,34 @@ async fn train(
     launcher.run(name, &command.concat(), limit).await
 }
 
+async fn straggler(launcher: &mut Launcher, options: &Settings, setup: &Setup) -> Result<Verdict> {
+    if setup.ranks() < 2 {
+        return Ok(Verdict::not_checked("one rank waits for no other"));
+    }
+    progress("training with a straggler");
+    let ranks = format!("--nproc_per_node={}", setup.ranks_per_node);
+    let (script, binary, run_dir) = (
+        launcher.path("straggle.py"),
+        text::from_os(&launcher.binary),
+        launcher.path("straggler"),
+    );
+    let command = words(&[
+        "--preload=auto",
+        FAST_MONITOR,
+        &ranks,
+        &script,
+        setup.backend(),
+        &binary,
+        &run_dir,
+    ]);
+    Ok(training::straggler(
+        &launcher
+            .run("straggler", &command, options.timeout * 2)
+            .await?,
+        setup,
+    ))
+}
+
 fn judge_faults(run: &Record, setup: &Setup, report: &mut Report) {
     for (attempt, fault) in (0..).map(Attempt).zip(setup.faults()) {
         report.add(fault.check(), training::fault(run, setup, attempt, fault));
@@ -199,6 +228,11 @@ pub async fn run(launcher: &mut Launcher, options: &Settings, report: &mut Repor
         report.add(Check::Monitor, health::monitor(&run, &setup));
         report.add(Check::GpuMonitor, health::gpu_monitor(&run, &setup));
     }
+
+    report.add(
+        Check::Straggler,
+        straggler(launcher, options, &setup).await?,
+    );
 
     progress("training with torchrun");
     // rankrun starts a torchrun on each node, and so also ends whatever that leaves behind.

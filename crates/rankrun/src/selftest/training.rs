@@ -4,6 +4,7 @@ use super::fault::Fault;
 use super::record::{Body, Message, Record};
 use super::report::{Status, Verdict};
 use super::setup::{HANG_TIMEOUT, Setup};
+use rankrun_model::profile::StragglerReport;
 use rankrun_model::{Attempt, EventKind, Rank};
 use rankrun_text as text;
 use std::collections::BTreeMap;
@@ -171,6 +172,38 @@ pub fn torchrun(run: &Record, setup: &Setup, reference: &str) -> Verdict {
         verdict.detail += "; torchrun's restart did not reach a step";
     }
     verdict
+}
+
+/// Judges the run of `straggle.py`, whose last rank is slow in `load_slowly`.
+pub fn straggler(run: &Record, setup: &Setup) -> Verdict {
+    let printed = run.messages.iter().find_map(|message| match &message.body {
+        Body::Stragglers { report } => Some(report),
+        _ => None,
+    });
+    let Some(printed) = printed else {
+        return Verdict::failed(run.failure().unwrap_or("`rankrun slow` was not run".into()));
+    };
+    let Ok(StragglerReport { stragglers, .. }) = serde_json::from_str(printed) else {
+        return Verdict::failed(printed.trim());
+    };
+    let is_in_loader = |frame: &String| frame.starts_with("load_slowly ");
+    match &stragglers[..] {
+        [found]
+            if found.rank == Some(setup.last_rank())
+                && found.frame.as_ref().is_some_and(is_in_loader) =>
+        {
+            Verdict::passed(&found.what)
+        }
+        [] => Verdict::failed(format!(
+            "rank {} was slow, but no straggler was found",
+            setup.last_rank()
+        )),
+        [first, ..] => Verdict::failed(format!(
+            "expected only rank {} in load_slowly, but {}",
+            setup.last_rank(),
+            first.what
+        )),
+    }
 }
 
 /// Judges a setup whose ranks have trained to equal weights.

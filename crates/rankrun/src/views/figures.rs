@@ -47,15 +47,17 @@ pub fn number(value: f64) -> String {
 
 /// As in `step 120 of 1000 (12%), loss 2.31, 1.2 s a step`.
 pub fn progress(progress: &Progress) -> String {
-    let step = progress
-        .step
-        .map(|step| match progress.total.filter(|total| *total > 0) {
-            Some(total) => format!(
+    let step = progress.step.map(|step| {
+        match (progress.total.filter(|total| *total > 0), progress.epoch) {
+            (Some(total), Some(epoch)) => format!("step {step} of {total} in epoch {epoch}"),
+            (None, Some(epoch)) => format!("step {step} in epoch {epoch}"),
+            (Some(total), None) => format!(
                 "step {step} of {total} ({:.0}%)",
                 (100.0 * step as f64 / total as f64).floor()
             ),
-            None => format!("step {step}"),
-        });
+            (None, None) => format!("step {step}"),
+        }
+    });
     let loss = progress.loss.map(|loss| format!("loss {}", number(loss)));
     let pace = progress
         .step_seconds

@@ -1,7 +1,7 @@
 //! Points out a loss that is not a number, a slowdown, and whatever stands out from its peers.
 
 use crate::analysis::sampling::{median, seconds_between};
-use crate::analysis::{Anomaly, AnomalyKind, RankStatus, Reading};
+use crate::analysis::{Anomaly, AnomalyKind, AttemptHistory, RankStatus, Reading};
 use jiff::Timestamp;
 use rankrun_text as text;
 
@@ -27,19 +27,25 @@ pub(crate) fn pace(readings: &[Reading]) -> Option<f64> {
     )
 }
 
-fn of_progress(readings: &[Reading]) -> impl Iterator<Item = (AnomalyKind, String)> {
+fn of_progress(
+    recorded: Option<(Option<u64>, String)>,
+    readings: &[Reading],
+) -> impl Iterator<Item = (AnomalyKind, String)> {
     let latest_attempt = readings
         .iter()
         .filter(|reading| Some(reading.attempt) == readings.last().map(|last| last.attempt));
     let bad_loss = latest_attempt
         .filter_map(|reading| Some((reading.step, reading.loss?)))
         .find(|(_, loss)| !loss.is_finite());
-    let bad_loss = bad_loss.map(|(step, loss)| {
-        let place = step
-            .map(|step| format!(" at step {step}"))
-            .unwrap_or_default();
-        (AnomalyKind::BadLoss, format!("the loss was {loss}{place}"))
-    });
+    // The readings of a long log are only a sample, and the agents see every line.
+    let bad_loss = recorded
+        .or(bad_loss.map(|(step, loss)| (step, loss.to_string())))
+        .map(|(step, loss)| {
+            let place = step
+                .map(|step| format!(" at step {step}"))
+                .unwrap_or_default();
+            (AnomalyKind::BadLoss, format!("the loss was {loss}{place}"))
+        });
     let times: Vec<f64> = readings
         .iter()
         .filter_map(|reading| reading.seconds)
@@ -132,15 +138,23 @@ fn of_ranks(ranks: &[RankStatus], now: Timestamp) -> Vec<(AnomalyKind, &RankStat
 }
 
 /// The gravest first.
-pub(crate) fn flags(readings: &[Reading], ranks: &[RankStatus], now: Timestamp) -> Vec<Anomaly> {
-    let mut flags: Vec<Anomaly> = of_progress(readings)
-        .map(|(kind, text)| Anomaly {
-            kind,
-            rank: None,
-            host: None,
-            text,
-        })
-        .collect();
+pub(crate) fn flags(
+    attempt: Option<&AttemptHistory>,
+    readings: &[Reading],
+    ranks: &[RankStatus],
+    now: Timestamp,
+) -> Vec<Anomaly> {
+    let mut flags: Vec<Anomaly> = of_progress(
+        attempt.and_then(|attempt| attempt.bad_loss.clone()),
+        readings,
+    )
+    .map(|(kind, text)| Anomaly {
+        kind,
+        rank: None,
+        host: None,
+        text,
+    })
+    .collect();
     let mut of_ranks = of_ranks(ranks, now);
     if flags.iter().all(|flag| flag.kind != AnomalyKind::BadLoss) {
         let losses = ranks
@@ -161,6 +175,13 @@ pub(crate) fn flags(readings: &[Reading], ranks: &[RankStatus], now: Timestamp) 
                 text: format!("rank {rank} on {host} {text}"),
             }),
     );
+    let stragglers = attempt.iter().flat_map(|attempt| &attempt.stragglers);
+    flags.extend(stragglers.map(|straggler| Anomaly {
+        kind: AnomalyKind::SlowRank,
+        rank: straggler.rank.map(|rank| rank.0),
+        host: Some(straggler.host.clone()),
+        text: straggler.what.clone(),
+    }));
     flags.sort_by_key(|flag| flag.kind);
     flags
 }
@@ -172,6 +193,7 @@ mod tests {
 
     fn kinds(step_times: impl IntoIterator<Item = f64>) -> Vec<AnomalyKind> {
         let reading = |seconds| Reading {
+            epoch: None,
             time: Timestamp::UNIX_EPOCH,
             attempt: Attempt(0),
             step: None,
@@ -180,7 +202,7 @@ mod tests {
             seconds: Some(seconds),
         };
         let readings: Vec<_> = step_times.into_iter().map(reading).collect();
-        flags(&readings, &[], Timestamp::UNIX_EPOCH)
+        flags(None, &readings, &[], Timestamp::UNIX_EPOCH)
             .iter()
             .map(|flag| flag.kind)
             .collect()
@@ -210,7 +232,7 @@ mod tests {
             };
             let ranks: Vec<_> = (0..).zip(last_spoke).map(rank).collect();
             Vec::from_iter(
-                flags(&[], &ranks, Timestamp::from_second(600).unwrap())
+                flags(None, &[], &ranks, Timestamp::from_second(600).unwrap())
                     .iter()
                     .filter_map(|flag| flag.rank),
             )

@@ -56,13 +56,16 @@ pub fn total(spans: &[Span], spent_on: Use) -> f64 {
 
 /// The number of steps from one report to the next.
 fn interval(readings: &[&Reading]) -> Option<u64> {
-    readings.get(1)?.step?.checked_sub(readings[0].step?)
+    readings
+        .get(1)?
+        .overall_step()?
+        .checked_sub(readings[0].overall_step()?)
 }
 
 fn steps_of<'a>(attempt: &AttemptHistory, readings: &'a [Reading]) -> Vec<&'a Reading> {
     readings
         .iter()
-        .filter(|reading| reading.attempt == attempt.number && reading.step.is_some())
+        .filter(|reading| reading.attempt == attempt.number && reading.overall_step().is_some())
         .collect()
 }
 
@@ -84,9 +87,9 @@ pub fn steps_repeated(attempts: &[AttemptHistory], readings: &[Reading]) -> Opti
         Some(
             pair[0]
                 .last()?
-                .step?
+                .overall_step()?
                 .saturating_add(every.unwrap_or(1))
-                .saturating_sub(pair[1][0].step?),
+                .saturating_sub(pair[1][0].overall_step()?),
         )
     };
     (!series.is_empty()).then(|| {
@@ -100,14 +103,14 @@ pub fn steps_repeated(attempts: &[AttemptHistory], readings: &[Reading]) -> Opti
 /// The step that an attempt began from, and when. Its first report comes one interval later.
 fn beginning(readings: &[&Reading]) -> Option<(u64, Timestamp)> {
     let first = readings.first()?;
-    let interval = interval(readings).unwrap_or(1).min(first.step?);
+    let interval = interval(readings).unwrap_or(1).min(first.overall_step()?);
     let pace = readings
         .iter()
         .find_map(|reading| reading.seconds)
         .unwrap_or(0.0);
     let lead = SignedDuration::try_from_secs_f64(pace * interval as f64).unwrap_or_default();
     Some((
-        first.step? - interval,
+        first.overall_step()? - interval,
         first.time.saturating_sub(lead).ok()?,
     ))
 }
@@ -162,7 +165,7 @@ pub fn spans(
             .min();
         let kept = own
             .iter()
-            .rfind(|reading| resumed_from.is_none_or(|step| reading.step <= Some(step)));
+            .rfind(|reading| resumed_from.is_none_or(|step| reading.overall_step() <= Some(step)));
         let failed = attempt.failure().is_some();
         if !failed && kept == own.last() {
             until(end, Use::Useful);
@@ -196,6 +199,8 @@ mod tests {
     fn attempt(number: u32, from: i64, to: i64, failed: bool) -> AttemptHistory {
         AttemptHistory {
             checkpoint: None,
+            stragglers: Vec::new(),
+            bad_loss: None,
             number: Attempt(number),
             started: at(from),
             ended: Some(at(to)),
@@ -208,6 +213,7 @@ mod tests {
 
     fn reading(attempt: u32, second: i64, step: u64) -> Reading {
         Reading {
+            epoch: None,
             time: at(second),
             attempt: Attempt(attempt),
             step: Some(step),

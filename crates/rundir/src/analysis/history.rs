@@ -4,6 +4,7 @@ use crate::RunDir;
 use crate::error::Result;
 use jiff::Timestamp;
 use rankrun_model::findings::Finding;
+use rankrun_model::profile::Straggler;
 use rankrun_model::{
     Attempt, Cause, Event, EventKind, ExitStatus, Kind, Member, Rank, RunInfo, Summary,
 };
@@ -40,6 +41,9 @@ pub struct AttemptHistory {
     /// The name of the one that it was given.
     pub checkpoint: Option<String>,
     pub pids: BTreeMap<Rank, u32>,
+    pub stragglers: Vec<Straggler>,
+    /// The first loss that was not finite, with its step.
+    pub bad_loss: Option<(Option<u64>, String)>,
     /// With whether rankrun had told the rank to stop.
     pub exits: BTreeMap<Rank, (ExitStatus, bool)>,
 }
@@ -169,11 +173,19 @@ impl History {
                     cause: None,
                     members,
                     pids: BTreeMap::new(),
+                    stragglers: Vec::new(),
+                    bad_loss: None,
                     exits: BTreeMap::new(),
                 })
             }
             (EventKind::RankStarted { rank, pid }, Some(attempt)) => {
                 attempt.pids.insert(rank, pid);
+            }
+            (EventKind::Stragglers { stragglers }, Some(attempt)) => {
+                attempt.stragglers = stragglers
+            }
+            (EventKind::BadLoss { step, loss, .. }, Some(attempt)) => {
+                attempt.bad_loss = Some((step, loss))
             }
             (EventKind::RankExited(exit), Some(attempt)) => {
                 attempt

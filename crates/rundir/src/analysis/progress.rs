@@ -15,9 +15,51 @@ pub struct Reading {
     pub attempt: Attempt,
     pub step: Option<u64>,
     pub total: Option<u64>,
+    /// Only where `step` and `total` count within it.
+    pub epoch: Option<u64>,
     pub loss: Option<f64>,
     /// For one step.
     pub seconds: Option<f64>,
+}
+
+impl Reading {
+    /// It goes on rising from one epoch to the next.
+    pub fn overall_step(&self) -> Option<u64> {
+        let before = self
+            .epoch
+            .zip(self.total)
+            .map_or(0, |(epoch, total)| epoch.saturating_mul(total));
+        Some(before.saturating_add(self.step?))
+    }
+}
+
+/// Leaves a report's epoch only if its steps count within that, and numbers the epochs of a bar that names none.
+fn settle_epochs(reports: &mut [(i64, StepReport)]) {
+    let mut counted: Vec<_> = reports
+        .iter_mut()
+        .map(|(_, report)| report)
+        .filter(|report| report.step.is_some())
+        .collect();
+    let mut changes = counted.windows(2).filter(|pair| {
+        pair[0]
+            .epoch
+            .zip(pair[1].epoch)
+            .is_some_and(|(before, after)| before < after)
+    });
+    let starts_anew = changes.clone().any(|pair| pair[1].step <= pair[0].step);
+    let goes_on =
+        !starts_anew && changes.any(|pair| pair[0].total.is_none() || pair[0].step < pair[0].total);
+    let (mut passes, mut was_full) = (0, false);
+    for report in &mut counted {
+        if goes_on || !starts_anew && report.total.is_none() {
+            report.epoch = None;
+        }
+        passes += u64::from(was_full && report.step < report.total);
+        was_full = report.is_bar && report.step == report.total;
+        report.epoch = report
+            .epoch
+            .or((passes > 0 && report.is_bar).then_some(passes));
+    }
 }
 
 /// The total of the bar that was shown for longest, which is training's and not an evaluation's.
@@ -42,9 +84,24 @@ pub(crate) fn readings(attempt: Attempt, mut report: Vec<(i64, StepReport)>) -> 
     let lines_tell_all = report
         .iter()
         .any(|(_, report)| !report.is_bar && report.step.is_some() && report.loss.is_some());
-    let bar = main_bar(&report).filter(|_| !lines_tell_all);
+    let main = main_bar(&report);
+    let last_step = |is_bar: bool| {
+        report
+            .iter()
+            .rev()
+            .filter(|(_, report)| report.is_bar == is_bar && (!is_bar || report.total == main))
+            .find_map(|(_, report)| report.step)
+    };
+    // A bar that keeps up with the lines knows their total.
+    let bars_total = main.filter(|_| {
+        last_step(true)
+            .zip(last_step(false))
+            .is_some_and(|(bar, line)| bar.abs_diff(line) <= 1)
+    });
+    let bar = main.filter(|_| !lines_tell_all);
     // A bar shows 0 before its first step, even when it resumes.
     report.retain(|(_, report)| !report.is_bar || report.total == bar && report.step > Some(0));
+    settle_epochs(&mut report);
     let mut readings: Vec<Reading> = Vec::new();
     let mut measured_from: Option<(Timestamp, u64)> = None;
     for (time, report) in report {
@@ -54,7 +111,15 @@ pub(crate) fn readings(attempt: Attempt, mut report: Vec<(i64, StepReport)>) -> 
             time,
             attempt,
             step: report.step.or(last.and_then(|last| last.step)),
-            total: report.total.or(last.and_then(|last| last.total)),
+            total: report
+                .total
+                .or(last.and_then(|last| last.total))
+                .or(bars_total),
+            epoch: if report.step.is_some() {
+                report.epoch
+            } else {
+                last.and_then(|last| last.epoch)
+            },
             loss: report.loss,
             seconds: report.seconds,
         };
@@ -69,7 +134,8 @@ pub(crate) fn readings(attempt: Attempt, mut report: Vec<(i64, StepReport)>) -> 
             (_, step) => measured_from = step.map(|step| (time, step)).or(measured_from),
         }
         let is_same_step = |last: &&mut Reading| {
-            last.step == reading.step && (report.step.is_some() || last.loss.is_none())
+            (last.step, last.epoch) == (reading.step, reading.epoch)
+                && (report.step.is_some() || last.loss.is_none())
         };
         match readings.last_mut().filter(is_same_step) {
             Some(last) => {
@@ -112,6 +178,33 @@ mod tests {
         assert_eq!(
             read(&lines),
             [(Some(1), Some(3.0), Some(0.5)), (Some(2), None, Some(0.25))]
+        );
+    }
+
+    #[test]
+    fn an_epoch_is_kept_only_where_steps_count_within_it() {
+        let last = |lines: &[&str]| {
+            let reports = lines
+                .iter()
+                .filter_map(|line| Some((0, rankrun_diagnose::step_line::read_built_in(line)?)));
+            readings(Attempt(0), reports.collect())
+                .last()
+                .map(|last| (last.epoch, last.overall_step()))
+        };
+        assert_eq!(
+            last(&["epoch 0 step 9/10 loss 1", "epoch 1 step 2/10 loss 1"]),
+            Some((Some(1), Some(12)))
+        );
+        assert_eq!(
+            last(&["epoch 0 step 9/99 loss 1", "epoch 1 step 12/99 loss 1"]),
+            Some((None, Some(12)))
+        );
+        assert_eq!(
+            last(&[
+                "100%|| 9/9 [00:01<00:00, 2.0it/s]",
+                " 11%|| 1/9 [00:01<00:00, 2.0it/s]"
+            ]),
+            Some((Some(1), Some(10)))
         );
     }
 

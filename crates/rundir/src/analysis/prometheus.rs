@@ -53,11 +53,12 @@ impl Page {
 type Figure<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
-const OF_RUN: [Figure<Status>; 8] = [
+const OF_RUN: [Figure<Status>; 9] = [
     ("attempt", "The latest attempt, counted from 0.", |run| run.attempt.map(f64::from)),
     ("exit_code", "The exit status of a run that has ended.", |run| run.exit_code.map(f64::from)),
     ("step", "The latest step.", |run| Some(run.progress.as_ref()?.step? as f64)),
-    ("total_steps", "The last step that the program will take.", |run| Some(run.progress.as_ref()?.total? as f64)),
+    ("total_steps", "The last step that the program will take.", |run| Some(run.progress.as_ref().filter(|progress| progress.epoch.is_none())?.total? as f64)),
+    ("epoch", "The epoch within which the step is counted.", |run| Some(run.progress.as_ref()?.epoch? as f64)),
     ("loss", "The latest loss.", |run| run.progress.as_ref()?.loss),
     ("step_seconds", "The median time of the latest steps.", |run| run.progress.as_ref()?.step_seconds),
     ("step_timestamp_seconds", "When the latest step was reported.", |run| Some(run.progress.as_ref()?.time.as_second() as f64)),
@@ -108,6 +109,19 @@ pub fn exposition(status: &Status) -> String {
         .into_iter()
         .map(|(kind, count)| (label("kind", kind.name()), Some(count)));
     page.gauge("flags", "How many things stand out.", flags);
+    let stragglers = status.stragglers.iter().map(|straggler| {
+        let rank = straggler
+            .rank
+            .map(|rank| label("rank", rank))
+            .unwrap_or_default();
+        (label("host", &straggler.host) + &rank, Some(straggler.cost))
+    });
+    page.gauge(
+        "straggler_cost_ratio",
+        "The share of the step time that a straggler costs.",
+        stragglers,
+    );
+
     // Two launchers on one machine are two nodes with one name.
     let nodes: BTreeMap<&String, _> = status.nodes.iter().map(|node| (&node.host, node)).collect();
     let memory = nodes.iter().map(|(host, node)| {

@@ -39,6 +39,8 @@ pub struct Status {
     pub progress: Option<Progress>,
     pub allocation_seconds_left: Option<f64>,
     pub flags: Vec<Anomaly>,
+    /// Of the latest attempt, as they were last seen.
+    pub stragglers: Vec<rankrun_model::profile::Straggler>,
     pub findings: Vec<Finding>,
     pub time: Vec<Span>,
     pub nodes: Vec<NodeStatus>,
@@ -55,6 +57,9 @@ pub struct Progress {
     pub time: Timestamp,
     pub step: Option<u64>,
     pub total: Option<u64>,
+    /// Only where `step` and `total` count within it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u64>,
     #[serde(serialize_with = "any_number")]
     pub loss: Option<f64>,
     pub step_seconds: Option<f64>,

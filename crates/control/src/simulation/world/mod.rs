@@ -944,6 +944,7 @@ impl World {
                 Command::Linger => self.tell_agent(node, AgentInput::Lingered),
                 Command::HoldUploads(_)
                 | Command::WindUp { .. }
+                | Command::Profile(_)
                 | Command::Print(_)
                 | Command::Welcomed(_)
                 | Command::ReleaseRanks => {}

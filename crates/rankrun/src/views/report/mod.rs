@@ -117,7 +117,16 @@ fn results(status: &Status) -> Entries {
         ("(hosts)", Some(text::listed(&hosts))),
         (
             "(last step)",
-            progress.and_then(|progress| Some(progress.step?.to_string())),
+            progress.and_then(|progress| {
+                Some(format!(
+                    "{}{}",
+                    progress.step?,
+                    progress
+                        .epoch
+                        .map(|epoch| format!(" in epoch {epoch}"))
+                        .unwrap_or_default()
+                ))
+            }),
         ),
         (
             "(last loss)",

@@ -152,7 +152,12 @@ impl Run {
                 .allocation_end
                 .filter(|_| is_running)
                 .map(|end| seconds_between(until, end)),
-            flags: anomalies::flags(&readings, &ranks, until),
+            flags: anomalies::flags(history.attempts.last(), &readings, &ranks, until),
+            stragglers: history
+                .attempts
+                .last()
+                .map(|attempt| attempt.stragglers.clone())
+                .unwrap_or_default(),
             findings: history.findings.clone(),
             time: goodput::spans(started, until, &history.attempts, &readings),
             nodes,
@@ -212,8 +217,11 @@ fn progress(source: String, readings: &[Reading], is_running: bool) -> Option<Pr
         time: last.time,
         step: last.step,
         total: last.total,
+        epoch: last.epoch,
         loss: readings.iter().rev().find_map(|reading| reading.loss),
         step_seconds,
-        seconds_left: is_running.then(seconds_left).flatten(),
+        seconds_left: (is_running && last.epoch.is_none())
+            .then(seconds_left)
+            .flatten(),
     })
 }

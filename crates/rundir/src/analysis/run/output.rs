@@ -16,6 +16,8 @@ const WINDOWS: u64 = 64;
 /// How far back from its end a rank's stream is searched for a step.
 const LAST_LINES: usize = 16;
 const LONGEST_LINE: usize = 2000;
+/// verl prints about a hundred metrics on each.
+const LONGEST_STEP_LINE: usize = 8000;
 /// The curve leaves out the attempts before these.
 const LATEST_ATTEMPTS: usize = 50;
 /// Megatron-LM's flag and the Hugging Face Trainer's.
@@ -23,7 +25,7 @@ const EVENT_FLAGS: [&str; 3] = ["--tensorboard-dir", "--logging_dir", "--logging
 
 impl Run {
     fn report(&self, line: &str) -> Option<StepReport> {
-        let line = &line[..line.floor_char_boundary(LONGEST_LINE)];
+        let line = &line[..line.floor_char_boundary(LONGEST_STEP_LINE)];
         match &self.sources.pattern {
             Some(pattern) => rankrun_diagnose::step_line::read(pattern, line),
             None => read_built_in(line),
