@@ -318,7 +318,7 @@ mod tests {
                 "nothing",
             ),
             ("[rank0] step: 7/20  loss: 1e-3", "7 20 0.001 -"),
-            ("iter 30: loss 2.25, time 20ms", "30 - 2.25 -"),
+            ("iter 30: loss 2.25, time 20ms", "30 - 2.25 0.02"),
             ("step 40: train loss 2.5, val loss 3.0", "40 - 2.5 -"),
             ("step 3 loss information follows", "3 - - -"),
             ("resumed from step 20", "nothing"),

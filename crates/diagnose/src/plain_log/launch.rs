@@ -23,7 +23,7 @@ const MOST_SOURCES: usize = 200_000;
 const STEPS_AFTER_CAUGHT: u32 = 3;
 const STEPS_AFTER_FATAL: u32 = 20;
 /// A program that is started again prints at least this many lines before its first step.
-const LINES_OF_A_START: u32 = 5;
+const LINES_OF_A_START: u64 = 5;
 /// With no other sign of a failure, an error counts only this near to the end. Native stacks are long.
 const LAST_LINES: u64 = 60;
 const LAST_LINES_OF_A_MESSAGE: u64 = 12;
@@ -49,7 +49,8 @@ pub struct Launch {
     /// A launcher's own error, which may only follow from another node's failure.
     launchers_error: Option<Cause>,
     steps_since_error: u32,
-    lines_before_step: u32,
+    /// The line of the first of those steps.
+    first_step: u64,
     /// The errors that training went on after.
     pub survived: u64,
 }
@@ -224,7 +225,7 @@ impl Launch {
         if self.reports.job_ended.is_some() {
             return;
         }
-        (self.steps_since_error, self.lines_before_step) = (0, 0);
+        self.steps_since_error = 0;
         let is_full = self.errors.len() >= MOST_SOURCES;
         match self.errors.get_mut(&logged.origin) {
             Some(earlier) if earlier.gives_way_to(&logged, is_chained) => {
@@ -274,12 +275,11 @@ impl Launch {
         }
     }
 
-    /// Takes an ordinary line, and forgets the errors that training has gone on after. `true` if so
-    /// many steps have followed that they must be another launch's, or that nothing is left to judge.
-    pub fn goes_on(&mut self, is_step: bool) -> bool {
-        if !is_step {
-            self.lines_before_step += u32::from(self.steps_since_error == 0);
-            return false;
+    /// Takes a line that reports a step, and forgets the errors that training has gone on after. `true` if
+    /// so many steps have followed that they must be another launch's, or that nothing is left to judge.
+    pub fn note_step(&mut self, line_number: u64) -> bool {
+        if self.steps_since_error == 0 {
+            self.first_step = line_number;
         }
         self.steps_since_error += 1;
         let before = self.errors.len();
@@ -288,9 +288,11 @@ impl Launch {
         if self.steps_since_error == STEPS_AFTER_CAUGHT && has_restarted {
             (self.errors, self.reports) = Default::default();
         } else if self.steps_since_error == STEPS_AFTER_CAUGHT && !self.reports.has_ended() {
-            let may_be_new = self.lines_before_step >= LINES_OF_A_START;
-            self.errors
-                .retain(|_, logged| logged.is_fatal() || logged.ends_process && may_be_new);
+            let first_step = self.first_step;
+            self.errors.retain(|_, logged| {
+                logged.is_fatal()
+                    || logged.ends_process && logged.line_number + LINES_OF_A_START < first_step
+            });
         }
         self.survived += (before - self.errors.len()) as u64;
         self.steps_since_error >= STEPS_AFTER_FATAL
@@ -345,7 +347,9 @@ impl Launch {
                 && (!logged.error.about_peer
                     || logged.is_traceback
                     || logged.error.kind == Kind::CollectiveTimeout
-                    || logged.error.line.contains("Error"))
+                    || ["Error", "NET/IB"]
+                        .iter()
+                        .any(|word| logged.error.line.contains(word)))
         };
         if !has_failed && !errors.iter().any(counts) {
             errors.clear();

@@ -4,7 +4,8 @@ use crate::signatures::{number_after, word_after};
 use rankrun_model::{Cause, ExitStatus, Kind, Rank, Signal};
 use std::collections::BTreeSet;
 
-pub const TRIGGERS: [&str; 27] = [
+pub const TRIGGERS: [&str; 28] = [
+    "] Signal: ",
     "] Child process with PID",
     "ProcessExitedException",
     "Killed",
@@ -321,6 +322,17 @@ impl Reports {
             let is_signal = [6, 9, 11].contains(&code);
             self.others
                 .push(exit(status(if is_signal { -code } else { code })));
+        } else if let Some((process, words)) = text.split_once("] Signal: ")
+            && let Some(ending) = task_status(words)
+        {
+            let host = process
+                .rsplit('[')
+                .next()
+                .and_then(|process| process.split(':').next());
+            self.others.push(Exit {
+                host: host.map(String::from),
+                ..exit(ending)
+            });
         } else if let Some(ending) = shell_report(text) {
             self.others.push(exit(ending));
         } else if text.contains("stopped sending heartbeats") {

@@ -16,8 +16,8 @@ use crate::{Signatures, step_line};
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use launch::Launch;
 use memchr::{memchr2, memrchr2};
-use rankrun_model::Cause;
 use rankrun_model::secrets::Masker;
+use rankrun_model::{Cause, Kind};
 use tracebacks::{Reading, Tracebacks};
 
 /// Lines that are read one by one after the last that mattered.
@@ -41,6 +41,8 @@ pub struct LogScan<'a> {
     failures: Vec<Cause>,
     end: Vec<u8>,
     suspicious: Vec<String>,
+    /// They may explain an exit status that no known error does.
+    alarming: Vec<String>,
 }
 
 fn excerpt(line: &[u8], at: usize) -> Vec<u8> {
@@ -82,6 +84,7 @@ impl<'a> LogScan<'a> {
             failures: Vec::new(),
             end: Vec::new(),
             suspicious: Vec::new(),
+            alarming: Vec::new(),
         })
     }
 
@@ -107,7 +110,7 @@ impl<'a> LogScan<'a> {
     }
 
     fn read_line(&mut self, bytes: &[u8]) {
-        let hit = self.triggers.find(bytes).map(|hit| hit.start());
+        let hit = self.triggers.find_iter(bytes).last().map(|hit| hit.start());
         self.attention = if hit.is_some() {
             ATTENTION
         } else {
@@ -158,9 +161,13 @@ impl<'a> LogScan<'a> {
 
     fn read_ordinary(&mut self, text: &str) {
         // Weights & Biases sums a run up after it has crashed.
-        let is_step = !text.contains("wandb: ")
-            && (step_line::any_step(text).is_some() || step_line::any_loss(text).is_some());
-        if self.launch.goes_on(is_step) {
+        let is_step = if text.contains("%|") {
+            step_line::read_built_in(text).is_some_and(|bar| bar.step > Some(0))
+        } else {
+            !text.contains("wandb: ")
+                && (step_line::any_step(text).is_some() || step_line::any_loss(text).is_some())
+        };
+        if is_step && self.launch.note_step(self.line_number) {
             self.begin_launch();
             self.attention = 0;
         }
@@ -186,6 +193,7 @@ impl<'a> LogScan<'a> {
             .filter(|line| !line.is_empty())
             .collect();
         self.suspicious.extend(suspicious::among_last(&lines));
+        self.alarming.extend(suspicious::beside_a_status(&lines));
     }
 
     /// Takes in what another file of the same job held.
@@ -195,12 +203,20 @@ impl<'a> LogScan<'a> {
         self.launch.merge(other.launch);
         self.failures.extend(other.failures);
         self.suspicious.extend(other.suspicious);
+        self.alarming.extend(other.alarming);
     }
 
     pub fn cause(mut self) -> Cause {
         self.close_file();
         let survived = self.launch.survived;
-        let last = self.launch.cause();
+        let mut last = self.launch.cause();
+        if let Some(cause) = last.as_mut().filter(|cause| {
+            cause.error.is_none() && matches!(cause.kind, Kind::ExitCode | Kind::Signal)
+        }) {
+            self.alarming
+                .retain(|line| !cause.evidence.iter().any(|known| line.contains(known)));
+            cause.evidence.extend(self.alarming);
+        }
         let ends_well = last.is_none();
         let mut failures = self.failures.into_iter().chain(last);
         let Some(mut first) = failures.next() else {

@@ -72,7 +72,9 @@ pub fn split(line: &str) -> (Origin, &str) {
     let (mut origin, mut rest) = (Origin::default(), line);
     if let Some(worker) = WORKER.captures(line) {
         (origin.label, rest) = (worker["pid"].into(), &line[worker[0].len()..]);
-        origin.rank = number_after(&worker[0], " rank=");
+        origin.rank = [" rank=", "Worker_TP"]
+            .iter()
+            .find_map(|marker| number_after(&worker[0], marker));
     } else if let Some((word, text)) = line.split_once(": ") {
         // `srun --label`, or the host under DeepSpeed's pdsh.
         if let Ok(task) = word.trim_start().parse() {

@@ -76,6 +76,32 @@ pub fn among_last(lines: &[String]) -> Vec<String> {
     found
 }
 
+/// The program's own last lines that sound like an error, without the launcher's report.
+pub fn beside_a_status(lines: &[String]) -> Vec<String> {
+    const OF_LAUNCHERS: [&str; 8] = [
+        "elastic",
+        "ChildFailedError",
+        "error_file",
+        " FAILED",
+        "Failures:",
+        "_FAILURES",
+        "first observed failure",
+        "srun: ",
+    ];
+    let is_alarming = |line: &&String| {
+        let lower = line.to_ascii_lowercase();
+        let is_own =
+            !line.starts_with("  ") && !OF_LAUNCHERS.iter().any(|word| line.contains(word));
+        is_own
+            && !is_warning(line)
+            && ["error", "fatal", "fail", "abort"]
+                .iter()
+                .any(|word| lower.contains(word))
+    };
+    let found: Vec<_> = lines.iter().filter(is_alarming).cloned().collect();
+    found[found.len().saturating_sub(MOST_SHOWN)..].into()
+}
+
 pub fn without_cause(suspicious: Vec<String>, survived: u64) -> Cause {
     if !suspicious.is_empty() {
         return Cause::new(Kind::Unknown, "the evidence is thin: the log ends with errors, but none is known to end a job")

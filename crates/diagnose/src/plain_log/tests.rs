@@ -2,7 +2,6 @@ use super::tracebacks::TRACEBACK;
 use super::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankrun_model::Kind;
 
 const STEPS: &str = "step 1 loss 2.0\nstep 2 loss 1.9\nstep 3 loss 1.8\n";
 

@@ -256,11 +256,12 @@ impl World {
 
     /// Runs until nothing is left to happen, then checks what must hold at the end.
     pub fn run(&mut self) {
-        while let Some(((time, _), happening)) = self.queue.pop_first() {
+        while let Some(((time, order), happening)) = self.queue.pop_first() {
             self.now = time;
             assert!(time < Duration::from_secs(3600), "the job never ends");
             match self.resumes_at(&happening) {
-                later if later > time => self.at(later, happening),
+                // It keeps its place, or a longer suspension would reorder a connection's messages.
+                later if later > time => drop(self.queue.insert((later, order), happening)),
                 _ => {
                     self.happen(happening);
                     self.drive_coordinator();
@@ -692,10 +693,12 @@ impl World {
         if !self.broken.insert(attempt) {
             return;
         }
-        let first = attempt.0.0 as usize * self.shape.nodes;
+        let (first, mut is_first) = (attempt.0.0 as usize * self.shape.nodes, true);
         for node in first..first + self.shape.nodes {
             for local in self.nodes[node].live.clone() {
-                let span = Duration::from_millis(if self.rng.u8(..4) == 0 { 600_000 } else { 300 });
+                // Some hang in their collective, but never all.
+                let hangs = !std::mem::take(&mut is_first) && self.rng.u8(..4) == 0;
+                let span = Duration::from_millis(if hangs { 600_000 } else { 300 });
                 self.within(
                     span,
                     Happening::Exit(node, attempt, local, ExitStatus::Code(1), true),
