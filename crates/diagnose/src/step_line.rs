@@ -181,7 +181,10 @@ pub fn read_built_in(line: &str) -> Option<StepReport> {
     {
         let lower = title.to_ascii_lowercase();
         let bar = read(&TQDM, line).filter(|_| {
-            !OTHER_BARS.iter().any(|word| lower.contains(word)) || lower.contains("train")
+            // Hugging Face's datasets count examples, under any title.
+            let prepares_data = rest.contains(" examples/s") || rest.contains("s/ examples");
+            !prepares_data
+                && (!OTHER_BARS.iter().any(|word| lower.contains(word)) || lower.contains("train"))
         })?;
         return Some(StepReport {
             loss: training_loss(line),

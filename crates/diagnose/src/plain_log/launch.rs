@@ -155,6 +155,15 @@ impl Launch {
             let cause = Cause::new(Kind::Cancelled, "the job was interrupted by a signal")
                 .shown_by(vec![text]);
             self.reports.signalled.get_or_insert(cause);
+            // The signal arrived while the process was handling that exception.
+            if is_chained
+                && self
+                    .errors
+                    .get(&origin)
+                    .is_some_and(|handled| !handled.ends_process && !handled.is_fatal())
+            {
+                self.errors.remove(&origin);
+            }
             return;
         } else if is_wrapper(&text) || is_launchers && is_in(&["CalledProcessError"]) {
             // A Python launcher that has no table gives the status in this line.

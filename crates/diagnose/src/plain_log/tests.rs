@@ -250,3 +250,32 @@ fn thin_evidence_is_called_thin_and_hints_fit() {
             .contains("truncated")
     );
 }
+
+#[test]
+fn an_exception_that_was_handled_is_no_cause() {
+    let in_an_import = format!(
+        "{TRACEBACK}:\n  File \"/v/site-packages/bnb/ext.py\", line 8, in <module>\n    f()\nAttributeError: no split\n"
+    );
+    let later = "more lines of the library's advice\n".repeat(8);
+    assert_eq!(
+        cause(&format!("{in_an_import}{later}{STEPS}")).kind,
+        Kind::Unknown
+    );
+    let interrupted = format!(
+        "{}\nDuring handling of the above exception, another exception occurred:\n\n{}",
+        traceback("", "KeyError: 30"),
+        uncaught("", "KeyboardInterrupt")
+    );
+    assert_eq!(cause(&interrupted).kind, Kind::Cancelled);
+}
+
+#[test]
+fn preparing_a_dataset_is_not_a_new_launch() {
+    let bars = "Tokenizing train: 8%|▊  | 1331/16994 [01:11<07:39, 34.11 examples/s]\n".repeat(30);
+    let killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch. Some of the step tasks have been OOM Killed.\n";
+    let log = format!(
+        "{}{bars}{killed}",
+        uncaught("[rank1]: ", "RuntimeError: a subprocess died")
+    );
+    assert_eq!(cause(&log).kind, Kind::HostOom);
+}

@@ -147,9 +147,9 @@ impl Tracebacks {
             open.rank = spawned
                 .or(listed_rank.filter(|_| starts(&["traceback :"])))
                 .or(open.rank);
-            let is_outermost = ["in <module>", "in _run_module_as_main"]
-                .iter()
-                .any(|name| trimmed.contains(name));
+            // A traceback that begins in a library's top level was caught there, during its import.
+            let is_outermost = trimmed.contains("in _run_module_as_main")
+                || trimmed.contains("in <module>") && !trimmed.contains("-packages/");
             // A process that dumps its stacks lists them without a comma before `in`.
             open.ends_process |= is_announced
                 || open.rank.is_some()
