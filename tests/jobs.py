@@ -47,3 +47,19 @@ def submit(rankrun, *words, state="COMPLETED", **options):
     output = "".join(open(file).read() for file in files)  # noqa: SIM115
     assert shown["JobState"] == state, output
     return job_id, output
+
+
+def count_calls(rankrun, *programs):
+    """Has these Slurm clients note each call. Gives a function that takes the calls so far."""
+    calls = rankrun.dir / "calls"
+    for program in programs:
+        script = f'#!/bin/sh\necho "{program} $*" >>{calls}\nexec /usr/bin/{program} "$@"'
+        rankrun.write(f"counting/{program}", script)
+    rankrun.env["PATH"] = f"{rankrun.dir}/counting:{rankrun.env['PATH']}"
+
+    def take():
+        noted = calls.read_text().splitlines() if calls.exists() else []
+        calls.write_text("")
+        return noted
+
+    return take

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import BINARY, dev_tool
+from harness import BINARY, dev_tool, wait_until
 from jobs import job, step_log, submit
 
 JOB = """
@@ -156,3 +156,13 @@ def test_the_hosts_python_stays_out(rankrun, cluster, contained, way, request):
         submit(rankrun, *words, "--nodes=2", env=env)
     # An ssh host has a home of its own.
     assert rankrun.log(0).startswith(f"{kept} -" + " 1" * (way != "ssh"))
+
+
+@pytest.mark.parametrize("way", ["ssh", "slurm"])
+def test_exec_enters_the_ranks_container(rankrun, cluster, contained, way):
+    words = [*contained, "--set=command=[sh, -c, 'echo up; sleep 999']", "--nnodes=2"]
+    rankrun.start(*(["run", "--hosts=n1,n2"] if way == "ssh" else ["submit"]), *words, on="login")
+    wait_until(lambda: rankrun.log(1), "the ranks")
+    show = ["sh", "-c", "echo $(cat /etc/image /data/file) $RANK $HOOKED $PWD"]
+    said = rankrun("exec", "--rank=1", "--", *show, on="login").out
+    assert said == f"inside data 1 inside {rankrun.dir}/work\n"

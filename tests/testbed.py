@@ -83,6 +83,7 @@ AuthInfo=cred_expire=5
 SlurmdTimeout={slurmd_timeout}
 ReturnToService=2
 KillWait=15
+MaxArraySize=101
 SrunPortRange=61000-61999
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE

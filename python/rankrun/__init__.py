@@ -1,8 +1,17 @@
-"""Tells rankrun that training advances. It needs nothing else, so it may be copied."""
+"""Tells rankrun that training advances, and starts and watches jobs.
+
+For `heartbeat` alone, this file needs nothing else, so it may be copied.
+"""
 
 import contextlib
 import os
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._runs import Cause, Error, Run, Status, find, run, submit
+
+__all__ = ["Cause", "Error", "Run", "Status", "find", "heartbeat", "run", "submit"]
 
 _next_beat = 0.0
 
@@ -15,3 +24,14 @@ def heartbeat() -> None:
         _next_beat = now + 0.05
         with contextlib.suppress(KeyError, OSError):
             os.utime(os.environ["RANKRUN_HEARTBEAT"])
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """A rank that only beats never pays for importing the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _runs
+
+        return getattr(_runs, name)

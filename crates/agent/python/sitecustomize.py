@@ -1,4 +1,4 @@
-"""rankrun's code in a Python rank: stacks, dumps and profiles on request, preloading and a quick exit.
+"""rankrun's code in a Python rank: stacks, dumps, profiles, breakpoints, preloading and a quick exit.
 
 rankrun puts this file's folder on PYTHONPATH. The file takes it off again, so that the program
 sees its own environment, and then runs the sitecustomize that it has hidden.
@@ -9,6 +9,7 @@ import os
 import sys
 import time
 
+import rankrun_debugger
 import rankrun_exit
 import rankrun_profiler
 
@@ -161,7 +162,8 @@ def main() -> None:
         rankrun_exit.install()
         if control:
             import rankrun_preloader
-        del sys.modules["rankrun_exit"], sys.modules["rankrun_profiler"]
+        for name in ("rankrun_debugger", "rankrun_exit", "rankrun_profiler"):
+            del sys.modules[name]
         leave_the_path()
         run_the_hidden_one()
         if control:
@@ -174,6 +176,7 @@ def main() -> None:
             os._exit(1)
     number, _, folder = os.environ.pop("RANKRUN_STACKS", "").partition(":")
     if folder:
+        rankrun_debugger.install(folder)
         try:
             answer_to(folder, int(number))
         except OSError:

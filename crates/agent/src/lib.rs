@@ -17,6 +17,7 @@ mod standalone;
 pub mod steps;
 mod terminals;
 mod uplink;
+pub mod visit;
 
 pub use agent::{Agent, Outgoing, StoreListener, Uplink};
 pub use context::Config;

@@ -9,7 +9,8 @@ use std::{fs, io};
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../python/", $name)))),*] };
 }
-const FILES: [(&str, &str); 8] = files![
+const FILES: [(&str, &str); 9] = files![
+    "rankrun_debugger.py",
     "rankrun_exit.py",
     "rankrun_hazards.py",
     "rankrun_imports.py",

@@ -39,6 +39,11 @@ impl Hosts {
     /// Adds `name` or `name:slots`.
     fn add_word(&mut self, word: &str, slots: Option<u32>) -> Result<(), ParseError> {
         match word.split_once(':') {
+            Some((name, count)) if slots.is_some() && word.parse::<Ipv6Addr>().is_err() => {
+                Err(ParseError::Malformed(format!(
+                    "{word} has its slots twice, since :{count} is a number of slots too; give a port for {name} in ~/.ssh/config"
+                )))
+            }
             Some((name, count)) if word.parse::<Ipv6Addr>().is_err() => {
                 // MPICH allows further fields after the count.
                 self.add(
@@ -159,6 +164,7 @@ mod tests {
             ("a slot=2", "line 1: \"slot=2\""),
             ("-oProxyCommand", "not a host name"),
             ("a:0", "slots"),
+            ("n1:22 slots=2", "line 1: n1:22 has its slots twice"),
             ("# nothing", "no host"),
         ] {
             assert!(

@@ -48,7 +48,7 @@ pub(crate) fn webhook_url(url: &str) -> Result<String, ParseError> {
     ))
 }
 
-pub(crate) fn count(text: &str) -> Result<u32, ParseError> {
+pub fn count(text: &str) -> Result<u32, ParseError> {
     text.trim()
         .parse()
         .map_err(|_| ParseError::invalid(text, "a whole number of 0 or more"))

@@ -51,6 +51,7 @@ impl Case {
             settings: &self.settings,
             sets: &self.sets,
             elsewhere: false,
+            files: &Default::default(),
         };
         file::load("job.yaml".as_ref(), &request).map_err(|problems| problems.to_string())
     }

@@ -69,7 +69,7 @@ impl GroupState {
         match (&event.kind, event.node, &event.host) {
             // A requeued job has new nodes and a new budget.
             (EventKind::RunStarted { .. }, ..) => (self.budget, self.members) = Default::default(),
-            (EventKind::NodeJoined { position }, Some(id), Some(host)) => {
+            (EventKind::NodeJoined { position, .. }, Some(id), Some(host)) => {
                 let identity = NodeIdentity {
                     host: host.clone(),
                     position: *position,

@@ -191,6 +191,12 @@ pub enum ToCoordinator {
         step: Option<u64>,
         loss: String,
     },
+    /// The rank waits for a debugger at `place`. Without one, it has gone on.
+    Breakpoint {
+        attempt: Attempt,
+        rank: Rank,
+        place: Option<String>,
+    },
     /// A GPU of this node still works, but is about to need repair.
     Degraded,
     Interrupted(Interrupt),

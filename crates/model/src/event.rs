@@ -45,6 +45,8 @@ pub enum EventKind {
         /// The node rank or first rank that it asked for. With its host, this identifies it.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         position: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        access: Option<NodeAccess>,
     },
     NodeRefused {
         peer: String,
@@ -105,6 +107,12 @@ pub enum EventKind {
         step: Option<u64>,
         loss: String,
     },
+    /// The rank waits for a debugger at `place`. Without one, it has gone on.
+    Breakpoint {
+        rank: Rank,
+        #[serde(rename = "where")]
+        place: Option<String>,
+    },
     /// It replaces the attempt's earlier one.
     Stragglers {
         stragglers: Vec<crate::profile::Straggler>,
@@ -154,6 +162,16 @@ pub struct RestartBudget {
     pub last_error: Option<String>,
     /// Each host has one restart that is not counted, so that those cannot go on for ever.
     pub free_restart_used: std::collections::BTreeSet<String>,
+}
+
+/// What `rankrun exec` needs to reach a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeAccess {
+    /// What ssh or the scheduler calls it.
+    pub name: String,
+    /// Where rankrun is on that node.
+    #[serde(with = "rankrun_text::os")]
+    pub binary: std::path::PathBuf,
 }
 
 /// A node as part of one attempt.

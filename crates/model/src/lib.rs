@@ -31,7 +31,7 @@ pub use assignment::{Assignment, Place, RunInfo, StoreOwner};
 pub use cause::{Cause, Kind, Leftover, State, Summary, exit_code};
 pub use checkpoint::{Checkpoint, CheckpointChoice, CheckpointHistory, Recovery, SaveReport};
 pub use connection::ConnectionEvent;
-pub use event::{Event, EventKind, Loss, Member, RestartBudget};
+pub use event::{Event, EventKind, Loss, Member, NodeAccess, RestartBudget};
 pub use exit::{ExitStatus, FinalError, OutputTail, RankExit};
 pub use facts::{Interface, NodeFacts};
 pub use ids::{
@@ -42,7 +42,8 @@ pub use launch::{FileCopy, RankPlan, Route, Stage};
 pub use prepared::{Change, Changes, Position, Prepared, PythonEnvironment, SoftLimit};
 pub use request::{Answer, Request};
 pub use run_state::{
-    AllocationInfo, AllocationStatus, Code, ContainerState, RunState, Submission, TakenSnapshot,
+    AllocationInfo, AllocationStatus, Code, ContainerState, QueuedJob, RunState, Submission,
+    TakenSnapshot, Waiting, start_time,
 };
 pub use signal::{Interrupt, Signal, StopMode};
 pub use signature::Signature;

@@ -36,6 +36,38 @@ pub struct Submission {
     pub code: Option<Code>,
 }
 
+impl Submission {
+    pub fn new(id: crate::RunId, time: jiff::Timestamp, code: Option<Code>) -> Self {
+        Self {
+            id,
+            time: start_time(time),
+            code,
+        }
+    }
+}
+
+/// A time as `{start_time}` shows it.
+pub fn start_time(time: jiff::Timestamp) -> String {
+    time.strftime("%Y%m%d_%H%M%S").to_string()
+}
+
+/// A job in a scheduler's queue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct QueuedJob {
+    pub id: String,
+    /// Several clusters may share a home, and each has a job of this id.
+    pub cluster: Option<String>,
+    /// A host whose own cluster that is.
+    pub asked_from: Option<String>,
+}
+
+/// What a scheduler says of a job that has not started, or that waits again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Waiting {
+    pub reason: Option<String>,
+    pub expected_start: Option<jiff::Timestamp>,
+}
+
 /// The state of a Git work tree.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Code {

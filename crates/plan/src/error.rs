@@ -57,6 +57,8 @@ pub enum PlanError {
         variable: &'static str,
         list: String,
     },
+    #[error("${{{{ {0} }}}} cannot be worked out: {1}")]
+    Arithmetic(String, rankrun_text::arithmetic::ArithmeticError),
     #[error("{variable} is still not set, but the argument {argument} needs it")]
     UnsetVariable {
         variable: String,

@@ -7,6 +7,7 @@ use crate::{Node, Scope};
 use rankrun_model::spec::Template;
 use rankrun_model::spec::template::NEEDED;
 use rankrun_model::{LocalRank, Position};
+use rankrun_text::arithmetic::{self, ArithmeticError};
 
 impl Node<'_> {
     /// A placeholder that differs between a node's ranks.
@@ -80,6 +81,14 @@ impl Node<'_> {
     pub(crate) fn fill(&self, template: &Template, plan: &Draft) -> String {
         let unknown = |field: &str| format!("{{{}}}", field.replace(NEEDED, "env."));
         template.render(|field| self.value(field, plan).unwrap_or_else(|| unknown(field)))
+    }
+
+    pub(crate) fn check_arithmetic(&self, expression: &str, plan: &Draft) -> Result<(), PlanError> {
+        match arithmetic::evaluate(expression, |name| self.value(name, plan)?.parse().ok()) {
+            // Outside an allocation, the minutes have no value.
+            Ok(_) | Err(ArithmeticError::NotANumber(_)) => Ok(()),
+            Err(why) => Err(PlanError::Arithmetic(expression.into(), why)),
+        }
     }
 
     /// Whether an argument's variables and times have values. One that is needed and unset is an error.

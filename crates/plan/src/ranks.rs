@@ -3,7 +3,7 @@
 use crate::PlanError;
 use crate::draft::Draft;
 use crate::{Node, launchers, routes, variables};
-use rankrun_model::spec::{Argument, Program, Wrap};
+use rankrun_model::spec::{Argument, Program, Template, Wrap};
 use rankrun_model::{Channel, RankPlan};
 use std::ffi::OsString;
 
@@ -67,6 +67,11 @@ pub fn plan(node: Node) -> Result<Vec<RankPlan>, PlanError> {
 
 /// As [`plan`], short of the last step.
 pub fn drafts(node: Node) -> impl Iterator<Item = Result<Draft, PlanError>> {
+    let expressions: Vec<_> = node
+        .group
+        .templates()
+        .flat_map(Template::expressions)
+        .collect();
     let plan_rank = move |local| {
         let mut plan = Draft::new(RankPlan {
             rank: node.assignment.place.rank(local),
@@ -76,6 +81,9 @@ pub fn drafts(node: Node) -> impl Iterator<Item = Result<Draft, PlanError>> {
             limits: node.facts.prepared.limits.clone(),
             ..RankPlan::default()
         });
+        expressions
+            .iter()
+            .try_for_each(|expression| node.check_arithmetic(expression, &plan))?;
         variables::set_all(&node, &mut plan)?;
         plan.argv = node.argv(&plan)?;
         plan.stdout = routes::route(&node, &plan, Channel::Stdout);

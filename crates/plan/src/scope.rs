@@ -2,7 +2,7 @@
 
 use crate::env_rules;
 use rankrun_model::spec::template::NEEDED;
-use rankrun_model::spec::{GroupSpec, JobSpec, Piece, Template, paths};
+use rankrun_model::spec::{GroupSpec, JobSpec, Template, paths};
 use rankrun_model::{Environment, NodeFacts, Position, RunInfo, RunState, StoreOwner};
 use rankrun_text::{from_os, to_path};
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ pub fn at_start(state: &RunState, run: &RunInfo, field: &str) -> Option<String> 
         "job_id" => (state.allocation.as_ref()).map_or(run.id.to_string(), |a| a.job_id.clone()),
         "start_time" => match &state.submission {
             Some(submitted) => submitted.time.clone(),
-            None => run.started.strftime("%Y%m%d_%H%M%S").to_string(),
+            None => rankrun_model::start_time(run.started),
         },
         _ => return None,
     })
@@ -86,17 +86,15 @@ impl Scope<'_> {
 
     /// `None` where a placeholder in it has no value yet. `env` gives `{env.NAME}`.
     pub fn fill(&self, template: &Template, env: &Environment) -> Option<String> {
-        let mut text = String::new();
-        for piece in &template.0 {
-            match piece {
-                Piece::Text(part) => text += part,
-                Piece::Field { field } => match variable_of(field) {
-                    Some(name) => text += env.get(name).map_or("", String::as_str),
-                    None => text += &self.value(field)?,
-                },
-            }
-        }
-        Some(text)
+        let mut is_known = true;
+        let text = template.render(|field| match variable_of(field) {
+            Some(name) => env.get(name).cloned().unwrap_or_default(),
+            None => self.value(field).unwrap_or_else(|| {
+                is_known = false;
+                String::new()
+            }),
+        });
+        is_known.then_some(text)
     }
 
     pub fn start_dir(&self) -> &Path {

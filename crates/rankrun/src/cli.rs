@@ -2,19 +2,19 @@
 //!
 //! A launch follows argparse's rules, which clap's are not, so `rankrun_config::torchrun` reads it.
 
+use crate::commands;
+use crate::launch::{Action, CommandLine};
 use crate::views::{self, VIEW};
-use crate::{commands, load};
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, CommandFactory, Parser, Subcommand, ValueHint};
 use rankrun_config::torchrun::{FLAGS, Flags};
 use rankrun_model::exit_code;
-use rankrun_model::spec::JobDraft;
+
 use rankrun_transport::BUILD;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rankrun_model::spec::Program;
 use rankrun_model::{Attempt, Environment};
 use rankrun_output::debug_log;
 use rankrun_sys::process;
@@ -45,7 +45,7 @@ struct Cli {
 enum Command {
     /// Run a job file: here, in the current allocation, or on --hosts
     #[command(
-        override_usage = "rankrun run JOB.yaml [KEY=VALUE]... [FLAGS] [-- ARGS]\n       rankrun run RUN_DIRECTORY"
+        override_usage = "rankrun run JOB.yaml [KEY=VALUE]... [FLAGS] [-- ARGS]\n       rankrun run RUN [KEY=VALUE]..."
     )]
     Run,
     /// Show the steps and each rank's command and variables, and run nothing
@@ -53,12 +53,15 @@ enum Command {
         override_usage = "rankrun plan JOB.yaml [KEY=VALUE]... [FLAGS] [-- ARGS]\n       rankrun plan [FLAGS] SCRIPT [ARGS]..."
     )]
     Plan,
-    /// Hand a job file to Slurm; any long option of sbatch may follow it
+    /// Find the usual mistakes in a job file, and exit with 2 if there are any
+    #[command(override_usage = "rankrun check JOB.yaml [KEY=VALUE]... [FLAGS]")]
+    Check,
+    /// Hand a job to Slurm; any long option of sbatch may be among its flags
     #[command(
-        override_usage = "rankrun submit JOB.yaml [KEY=VALUE]... [FLAGS] [SBATCH OPTIONS] [-- ARGS]"
+        override_usage = "rankrun submit JOB.yaml|RUN [KEY=VALUE]... [FLAGS] [SBATCH OPTIONS] [-- ARGS]\n       rankrun submit [FLAGS] [SBATCH OPTIONS] SCRIPT.py [ARGS]..."
     )]
     Submit,
-    /// Write a commented job file that fits this machine or cluster
+    /// Write a commented job file that fits this machine or cluster, or draft one from a batch script
     Init(commands::init::Options),
     /// List the recorded runs
     List(commands::list::Options),
@@ -68,7 +71,11 @@ enum Command {
     Logs(commands::logs::Options),
     /// Watch a run's nodes, ranks and loss in the terminal
     Top(commands::top::Options),
-    /// Write a run as one HTML page
+    /// Wait for runs to end, and exit with their status
+    Wait(commands::wait::Options),
+    /// Show runs side by side: their settings, outcome and loss
+    Compare(commands::compare::Options),
+    /// Write a run, or a comparison of several, as one HTML page
     Report(commands::report::Options),
     /// Remove the records of old runs
     Prune(commands::prune::Options),
@@ -82,8 +89,12 @@ enum Command {
     Stacks(commands::request::StacksOptions),
     /// Find the rank or host that holds the others up (a straggler)
     Slow(commands::slow::Options),
-    /// Stop a running job
-    Stop(commands::request::StopOptions),
+    /// Run a command or a shell beside a rank, with its environment
+    Exec(commands::exec::ExecOptions),
+    /// Debug a rank that waits at breakpoint()
+    Attach(commands::exec::AttachOptions),
+    /// Stop a running job or sweep, or cancel a pending one
+    Stop(commands::stop::Options),
     /// Restart the ranks of a running or held job, which does not count against its restarts
     Restart(commands::request::RestartOptions),
     /// Show GPUs, NICs and drives, their distances and their pairing
@@ -103,16 +114,25 @@ enum Command {
     #[command(hide = true)]
     OwnStep { name: String },
     #[command(hide = true)]
+    VisitRank { visit: String },
+    #[command(hide = true)]
     RunHanded { path: String },
     #[command(hide = true)]
     PrepareNode { folders: Vec<PathBuf> },
 }
 
 /// The first release ran a script of such a name, so these commands yield to one.
-const LATER_COMMANDS: [&str; 2] = ["selftest", "slow"];
+const LATER_COMMANDS: [&str; 7] = [
+    "attach", "check", "compare", "exec", "selftest", "slow", "wait",
+];
 
 /// Commands that take a launch's flags, which clap only describes.
-const LAUNCH_COMMANDS: [&str; 3] = ["run", "plan", "submit"];
+const LAUNCH_COMMANDS: [(&str, Action); 4] = [
+    ("run", Action::Run),
+    ("plan", Action::Plan),
+    ("check", Action::Check),
+    ("submit", Action::Submit),
+];
 
 fn with_common_flags(command: clap::Command) -> clap::Command {
     let verbose = Arg::new("verbose")
@@ -141,7 +161,7 @@ fn with_launch_flags(command: clap::Command) -> clap::Command {
         }
     };
     let (name, help) = match command.get_name() {
-        "run" | "submit" => ("JOB", "The job file, then settings as KEY=VALUE"),
+        "run" | "check" | "submit" => ("JOB", "The job file, then settings as KEY=VALUE"),
         _ => ("SCRIPT", "The program, then its own arguments"),
     };
     let words = Arg::new(name)
@@ -153,7 +173,7 @@ fn with_launch_flags(command: clap::Command) -> clap::Command {
 
 fn grammar() -> clap::Command {
     fn complete(command: clap::Command) -> clap::Command {
-        if LAUNCH_COMMANDS.contains(&command.get_name()) {
+        if is_launch_command(command.get_name()) {
             with_launch_flags(command)
         } else {
             with_common_flags(command.mut_subcommands(complete))
@@ -205,24 +225,6 @@ fn answered(flags: &Flags, command: Option<&str>) -> Result<bool> {
     Ok(true)
 }
 
-/// A slip such as `rankrun staus` would start a run, which `stop` would then take for the latest.
-fn refuse_a_mistyped_command(word: &str, job: &JobDraft) -> Result<()> {
-    let is_plain = word.bytes().all(|byte| byte.is_ascii_alphabetic());
-    if !is_plain || job.group.command.program != Program::Script || text::to_path(word).exists() {
-        return Ok(());
-    }
-    let grammar = Cli::command();
-    let shown = grammar.get_subcommands().filter(|each| !each.is_hide_set());
-    let names = shown.map(clap::Command::get_name);
-    match text::nearest(word, names.chain(["help", "version"])) {
-        Some(name @ ("help" | "version")) => {
-            bail!("unknown command '{word}'\n  hint: try `rankrun --{name}`")
-        }
-        Some(name) => bail!("unknown command '{word}'\n  hint: did you mean `rankrun {name}`?"),
-        None => Ok(()),
-    }
-}
-
 /// `--verbose` sets the variable, through which agents and submitted jobs log too.
 fn start_debug_log(is_verbose: bool, env: &mut Environment) -> Result<()> {
     if is_verbose
@@ -236,58 +238,27 @@ fn start_debug_log(is_verbose: bool, env: &mut Environment) -> Result<()> {
 }
 
 fn launch(command: Option<&str>, words: &[String], mut env: Environment) -> Result<u8> {
-    let names_a_job = |flags: Flags| {
-        flags
-            .command
-            .first()
-            .is_some_and(|word| load::names_a_job(word))
-    };
-    let has_file = match command {
-        None => false,
-        Some("plan") => names_a_job(Flags::parse(words, &env)?),
-        Some(_) => true,
-    };
-    let flags = if has_file {
-        Flags::parse_around_file(words, &env, command == Some("submit"))?
-    } else {
-        Flags::parse(words, &env)?
-    };
-    if answered(&flags, command)? {
+    let action = LAUNCH_COMMANDS
+        .iter()
+        .find(|(name, _)| Some(*name) == command)
+        .map_or(Action::Script, |(_, action)| *action);
+    let line = CommandLine::parse(action, words, &env)?;
+    if answered(&line.flags, command)? {
         return Ok(0);
     }
-    start_debug_log(flags.has("verbose"), &mut env)?;
-    let (job, mut state) = if has_file {
-        load::of_file(&flags, &env, command == Some("submit"))?
-    } else {
-        (load::of_script(&flags, &env)?, Default::default())
-    };
-    if let (None, [first, ..]) = (command, words) {
-        refuse_a_mistyped_command(first, &job)?;
-    }
-    debug_log::mask(job.finish().masker(&env));
-    if job.group.checkpoints.is_none() && job.group.fields().contains(&"checkpoint") {
-        rankrun_sys::report(
-            "warning: {checkpoint} stays as it is, since the job has no `checkpoints` key",
-        );
-    }
-    for warning in &job.warnings {
-        rankrun_sys::report(format_args!("warning: {warning}"));
-    }
-    state.is_detached = flags.has("detach");
-    match command {
-        Some("submit") if state.is_detached => bail!(
-            "--detach is for jobs on this machine or over ssh; a submitted job needs no terminal"
-        ),
-        Some("plan") => commands::plan::run(&flags, &job, state, env),
-        Some("submit") => commands::submit::run(&flags, job, state, &env),
-        _ if flags.has("json") => {
-            bail!("--json is for `rankrun plan`; a run leaves its outcome in summary.json")
-        }
-        _ if flags.has("dry-run") || flags.has("follow") => {
-            bail!("--dry-run and --follow are for `rankrun submit`; `rankrun plan` shows a launch")
-        }
-        _ => match crate::run::run(job.finish(), state, env, VIEW)? {},
-    }
+    start_debug_log(line.flags.has("verbose"), &mut env)?;
+    line.carry_out(env, &|word| {
+        let grammar = Cli::command();
+        let shown = grammar
+            .get_subcommands()
+            .filter(|each| !each.is_hide_set())
+            .map(clap::Command::get_name);
+        text::nearest(word, shown.chain(["help", "version"])).map(String::from)
+    })
+}
+
+fn is_launch_command(name: &str) -> bool {
+    LAUNCH_COMMANDS.iter().any(|(known, _)| *known == name)
 }
 
 pub fn main() -> ExitCode {
@@ -320,7 +291,7 @@ fn run(words: &[String]) -> Result<u8> {
         Command::has_subcommand(word)
             && !(LATER_COMMANDS.contains(word) && text::to_path(word).is_file())
     });
-    if command.is_none_or(|name| LAUNCH_COMMANDS.contains(&name)) {
+    if command.is_none_or(is_launch_command) {
         return launch(command, &words[command.iter().len()..], env);
     }
     let matches = grammar().get_matches_from(std::env::args_os());
@@ -339,7 +310,12 @@ fn run(words: &[String]) -> Result<u8> {
         Command::Why(options) => commands::why::run(&options, &env),
         Command::Stacks(options) => commands::request::stacks(&options, &env),
         Command::Slow(options) => commands::slow::run(&options, &env),
-        Command::Stop(options) => commands::request::stop(&options, &env),
+        Command::Stop(options) => commands::stop::run(&options, &env),
+        Command::Wait(options) => commands::wait::run(&options, &env),
+        Command::Compare(options) => commands::compare::run(&options, &env),
+        Command::Exec(options) => commands::exec::exec(options, &env),
+        Command::Attach(options) => commands::exec::attach(&options, &env),
+        Command::VisitRank { visit } => Ok(rankrun_agent::visit::carry_out(&visit, &env)?),
         Command::Restart(options) => commands::request::restart(&options, &env),
         Command::Status(options) => commands::status::run(&options, &env),
         Command::Prune(options) => commands::prune::run(&options, &env),
@@ -360,7 +336,7 @@ fn run(words: &[String]) -> Result<u8> {
         }
         Command::RunHanded { path } => match crate::run::run_handed(&path, env, VIEW)? {},
         Command::PrepareNode { folders } => crate::run::prepare_node(&folders, &env).map(|()| 0),
-        Command::Run | Command::Plan | Command::Submit => {
+        Command::Run | Command::Plan | Command::Check | Command::Submit => {
             unreachable!("a launch command was read above")
         }
     }

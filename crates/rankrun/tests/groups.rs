@@ -33,7 +33,10 @@ fn launch() -> anyhow::Result<ExitCode> {
     let load = |name: &str| -> anyhow::Result<JobSpec> {
         let words = ["job.yaml", &format!("GROUP={name}"), "--run-dir=run"].map(String::from);
         let flags = Flags::parse_around_file(&words, &env, false)?;
-        let mut job = rankrun::load::of_file(&flags, &env, false)?.0.finish();
+        let mut job = rankrun::load::JobLoader::new(&flags, &env, false)?
+            .job(&Default::default())?
+            .0
+            .finish();
         job.groups = job
             .groups
             .into_iter()

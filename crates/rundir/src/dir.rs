@@ -45,6 +45,18 @@ impl RunDir {
         self.0.join(EVENTS).is_file()
     }
 
+    /// It holds a run, or waits for one that was submitted.
+    pub fn is_known(&self) -> bool {
+        self.holds_a_run() || self.0.join(crate::submission::SUBMISSION).is_file()
+    }
+
+    pub fn first_start(&self) -> Option<rankrun_model::RunInfo> {
+        match self.events().ok()?.next()?.kind {
+            EventKind::RunStarted { run, .. } => Some(run),
+            _ => None,
+        }
+    }
+
     pub fn logs(&self) -> Logs {
         Logs::under(self.0.join("logs"))
     }

@@ -26,14 +26,8 @@ pub enum Error {
     NoPlace,
     #[error("RANKRUN_LOG_CAP_MB: {0:?} is not a number above 0")]
     BadCap(String),
-    #[error("there is no run yet; name a run directory, or set RANKRUN_RUNS to where they are")]
-    NoRuns,
-    #[error("no run has started in {0}; if it was submitted, it is still in the queue")]
-    NotStarted(String),
-    #[error("{0} is neither a run directory nor a run's id; `rankrun list` shows the runs")]
-    Unknown(String),
-    #[error("{0} fits {1} runs; give more of the id")]
-    Ambiguous(String, usize),
+    #[error("{} is the run directory of the submitted job {}; choose another --run-dir, or cancel that with `rankrun stop {}`", .0.display(), .1, .1)]
+    Reserved(PathBuf, String),
     #[error("only the owner of {} (user {}) may stop, restart or inspect it", .0.display(), .1)]
     NotOwner(PathBuf, u32),
     #[error("{} is not running", .0.display())]

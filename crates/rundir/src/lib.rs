@@ -20,6 +20,8 @@ mod runs;
 pub mod snapshot;
 mod steps;
 pub mod stored;
+mod submission;
+pub mod sweep;
 
 pub use cursor::Breaks;
 pub use dir::{Liveness, RunDir};
@@ -29,4 +31,5 @@ pub use log_writer::{Dropped, LogWriter, Retention};
 pub use merged::{Line, Merged};
 pub use recorder::Recorder;
 pub use resume::resume;
-pub use runs::{NewRun, create, find, list, new_id, root};
+pub use runs::{KnownRun, NewRun, create, list, new_id, root};
+pub use submission::SubmissionRecord;

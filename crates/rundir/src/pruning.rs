@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 /// What rankrun writes into a run directory, beside the events.
-const OWN_FILES: [&str; 6] = [
+const OWN_FILES: [&str; 8] = [
+    "comparison.html",
+    crate::submission::SUBMISSION,
     "job.public.json",
     "job.json",
     "stacks.json",

@@ -86,6 +86,9 @@ impl RunDir {
         timeout: Duration,
     ) -> Result<Answer> {
         let place = self.path();
+        if !self.holds_a_run() {
+            return Err(Error::NotRunning(place.into()));
+        }
         let owner = self.path().join(crate::dir::EVENTS).metadata()?;
         if ![owner.uid(), 0].contains(&user) {
             return Err(Error::NotOwner(place.into(), owner.uid()));

@@ -29,7 +29,7 @@ fn unfinished(dir: &RunDir, key: &str) -> Option<RunInfo> {
 
 /// The run with this key that has not succeeded: in `named`, or else among the known runs.
 pub fn resume(env: &Environment, named: Option<RunDir>, key: &str) -> Option<NewRun> {
-    let known = crate::list(env).into_iter().rev().map(|(_, dir)| dir);
+    let known = crate::list(env).into_iter().rev().map(|run| run.dir);
     let (dir, info) = named
         .into_iter()
         .chain(known)

@@ -68,6 +68,25 @@ fn new_uuid() -> RunId {
         .expect("it holds only digits, letters and dashes")
 }
 
+impl RunDir {
+    /// Fails if the directory is another run's. One whose job left the queue without starting gives way.
+    pub fn vacate_for(&self, id: &RunId) -> Result<()> {
+        match self.submission().filter(|submitted| submitted.id != *id) {
+            _ if self.holds_a_run() => Err(Error::Taken(self.path().into())),
+            Some(submitted) if submitted.outcome.is_none() => {
+                Err(Error::Reserved(self.path().into(), submitted.job.id))
+            }
+            Some(_) => {
+                fs::remove_file(self.path().join("job.json")).ignore("removing the earlier job");
+                Ok(fs::remove_file(
+                    self.path().join(crate::submission::SUBMISSION),
+                )?)
+            }
+            None => Ok(()),
+        }
+    }
+}
+
 impl NewRun {
     /// In a job of several groups, each is recorded as a run of its own inside the job's.
     pub fn for_group(&self, name: &str) -> Result<Self> {
@@ -109,7 +128,10 @@ pub fn create(
         .clone()
         .or_else(|| Some(variable(env, "RANKRUN_RUNS")?.join(info.id.as_str())))
     {
-        Some(path) => match claim(&path) {
+        Some(path) => match RunDir::at(&path)
+            .vacate_for(&info.id)
+            .map(|()| claim(&path))?
+        {
             Ok(events) => (path, events),
             Err(_) if path.join(EVENTS).exists() => {
                 return Err(Error::Taken(path));
@@ -142,11 +164,8 @@ pub fn create(
         }
     };
     let path = std::path::absolute(path)?;
-    if let (Some(_), Some(root)) = (chosen, root(env)) {
-        // Only so that `list` finds it; the run does not depend on it.
-        fs::create_dir_all(&root)
-            .and_then(|()| std::os::unix::fs::symlink(&path, root.join(info.id.as_str())))
-            .ignore("linking the run into the list of runs");
+    if chosen.is_some() {
+        link(env, info.id.as_str(), &path);
     }
     info.dir.clone_from(&path);
     Ok(NewRun {
@@ -158,42 +177,59 @@ pub fn create(
     })
 }
 
-/// The known runs with their starts, oldest first.
-pub fn list(env: &Environment) -> Vec<(RunInfo, RunDir)> {
-    let entries = root(env)
+/// Only so that `list` finds a run that is elsewhere; the run does not depend on it.
+pub(crate) fn link(env: &Environment, id: &str, path: &Path) {
+    if let Some(root) = root(env).filter(|root| !root.join(id).exists()) {
+        fs::create_dir_all(&root)
+            .and_then(|()| std::os::unix::fs::symlink(path, root.join(id)))
+            .ignore("linking the run into the list of runs");
+    }
+}
+
+pub(crate) fn entries(env: &Environment) -> impl Iterator<Item = fs::DirEntry> {
+    root(env)
         .and_then(|root| fs::read_dir(root).ok())
         .into_iter()
         .flatten()
-        .flatten();
-    let describe = |entry: fs::DirEntry| {
-        let dir = RunDir::at(fs::canonicalize(entry.path()).ok()?);
-        match dir.events().ok()?.next()?.kind {
-            rankrun_model::EventKind::RunStarted { run, .. } => Some((run, dir)),
-            _ => None,
-        }
-    };
-    let mut runs: Vec<_> = entries.filter_map(describe).collect();
-    runs.sort_by_key(|(info, _)| info.started);
-    runs.dedup_by(|a, b| a.1 == b.1);
-    runs
+        .flatten()
 }
 
-/// The run that a directory, an id or a unique part of an id names; else the latest.
-pub fn find(env: &Environment, path: Option<&Path>) -> Result<RunDir> {
-    if let Some(dir) = path.map(RunDir::at).filter(RunDir::holds_a_run) {
-        return Ok(dir);
+#[derive(Clone, Debug)]
+pub struct KnownRun {
+    pub id: RunId,
+    /// When it was submitted, or else started.
+    pub time: Timestamp,
+    pub dir: RunDir,
+}
+
+impl KnownRun {
+    pub fn at(path: &Path) -> Option<Self> {
+        let dir = RunDir::at(fs::canonicalize(path).ok()?);
+        let (id, time) = match dir.submission() {
+            Some(submitted) => (submitted.id, submitted.time),
+            None => dir.first_start().map(|run| (run.id, run.started))?,
+        };
+        Some(Self { id, time, dir })
     }
-    let (mut runs, name) = (list(env), path.map(Path::to_string_lossy));
-    if let Some(name) = name.as_deref() {
-        runs.retain(|(info, _)| info.id.as_str().contains(name));
+
+    pub fn name(&self) -> Option<String> {
+        self.dir
+            .submission()
+            .map(|submitted| submitted.name)
+            .or_else(|| Some(self.dir.job()?.load().0.job.name))
     }
-    match (name, runs.pop(), runs.len()) {
-        (None, None, _) => Err(Error::NoRuns),
-        (Some(name), None, _) if path.is_some_and(Path::is_dir) => {
-            Err(Error::NotStarted(name.into()))
-        }
-        (Some(name), None, _) => Err(Error::Unknown(name.into())),
-        (None, Some((_, dir)), _) | (_, Some((_, dir)), 0) => Ok(dir),
-        (Some(name), Some(_), others) => Err(Error::Ambiguous(name.into(), others + 1)),
-    }
+}
+
+/// The oldest first.
+pub fn list(env: &Environment) -> Vec<KnownRun> {
+    let mut runs: Vec<_> = entries(env)
+        .filter_map(|entry| KnownRun::at(&entry.path()))
+        .collect();
+    runs.sort_by(|a, b| {
+        a.time
+            .cmp(&b.time)
+            .then_with(|| text::natural_order(a.id.as_str(), b.id.as_str()))
+    });
+    runs.dedup_by(|a, b| a.dir == b.dir);
+    runs
 }

@@ -16,7 +16,10 @@ mod ssh;
 pub use agents::{AgentSetup, AgentStarter};
 pub use error::Error;
 pub use launch::{Allocation, Answer, GroupLaunch, Launch, ScheduledJob};
-pub use queue::{AssumedAllocation, BatchJob, JobStatus, Scheduler, Submitted};
+pub use queue::{
+    AssumedAllocation, BatchJob, BatchSweep, JobStatus, QueueState, Scheduler, Submitted,
+};
+pub use ssh::command_on;
 
 use rankrun_model::Environment;
 use rankrun_model::spec::GroupSpec;

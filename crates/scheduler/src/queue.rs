@@ -1,8 +1,9 @@
 //! A queue that takes jobs and runs them later.
 
 use crate::error::Error;
-use rankrun_model::Environment;
 use rankrun_model::spec::{JobSpec, SlurmOption};
+use rankrun_model::{Environment, QueuedJob, Waiting};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,14 +18,40 @@ pub struct BatchJob<'a> {
     pub run_dir: &'a Path,
     /// The scheduler's options that were given on the command line.
     pub typed: &'a [SlurmOption],
+    /// The ids of the jobs that must succeed first.
+    pub after: &'a [String],
 }
 
 impl BatchJob<'_> {
     pub const JOB_ID: &'static str = "\0";
 }
 
+/// Many jobs that differ in their settings.
+pub struct BatchSweep<'a> {
+    pub jobs: &'a [BatchJob<'a>],
+    /// The most that may run at once.
+    pub limit: Option<u32>,
+    /// For the scheduler's logs that cannot go into each run's directory.
+    pub log_dir: &'a Path,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum QueueState {
+    Waiting(Waiting),
+    Running,
+    /// `state` and `reason` are the scheduler's words.
+    Ended {
+        state: String,
+        reason: Option<String>,
+        exit_code: u8,
+        was_cancelled: bool,
+    },
+    /// It ended some time ago.
+    Forgotten,
+}
+
 pub struct Submitted {
-    pub job_id: String,
+    pub job: QueuedJob,
     /// The files of its stdout and its stderr. `None` where only the running job knows.
     pub logs: Vec<Option<PathBuf>>,
 }
@@ -48,17 +75,39 @@ pub struct AssumedAllocation {
     pub gpus_per_node: Option<u32>,
 }
 
-pub trait Scheduler {
+pub trait Scheduler: Send {
     /// The text that [`Self::submit`] would hand over.
     fn script(&self, job: &BatchJob) -> Result<String, Error>;
 
     /// `None` where the options only asked for a test.
     fn submit(&self, job: &BatchJob) -> Result<Option<Submitted>, Error>;
 
+    /// The texts that [`Self::submit_sweep`] would hand over.
+    fn sweep_scripts(&self, sweep: &BatchSweep) -> Result<Vec<String>, Error>;
+
+    /// Reports each job that is in the queue, with its position, even if a later one is refused.
+    fn submit_sweep(
+        &self,
+        sweep: &BatchSweep,
+        submitted: &mut dyn FnMut(usize, Submitted),
+    ) -> Result<(), Error>;
+
+    /// Asks about all these jobs of one user at once. A job is left out if its cluster does not answer.
+    fn states(&self, jobs: &[QueuedJob], user: u32) -> HashMap<QueuedJob, QueueState>;
+
     /// `None` if it does not answer, or has forgotten the job.
     fn status(&self, job_id: &str, timeout: Duration) -> Option<JobStatus>;
 
-    fn cancel(&self, job_id: &str) -> Result<(), Error>;
+    fn cancel(&self, jobs: &[QueuedJob]) -> Result<(), Error>;
+
+    /// The command that runs `words` once on each of these nodes of a running job. `None` if the job does not hold them.
+    fn command_in(
+        &self,
+        job_id: &str,
+        nodes: &[String],
+        words: &[String],
+        on_terminal: bool,
+    ) -> Option<std::process::Command>;
 
     fn assume(&self, job: &JobSpec) -> AssumedAllocation;
 

@@ -57,6 +57,17 @@ pub fn create_dirs(path: &Path) -> io::Result<()> {
     std::fs::create_dir_all(path)
 }
 
+/// Calls `act` with a short path for `name` in `dir`, since a socket's path may have only 107 bytes.
+pub fn with_short_path<T>(
+    dir: &Path,
+    name: &str,
+    act: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    use std::os::fd::AsRawFd;
+    let dir = std::fs::File::open(dir)?;
+    act(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).as_ref())
+}
+
 /// Options for a file that only its owner may read.
 pub fn private() -> OpenOptions {
     let mut options = OpenOptions::new();

@@ -1,5 +1,6 @@
 //! Text as users read and type it, and as the operating system holds it.
 
+pub mod arithmetic;
 pub mod hostlist;
 pub mod os;
 mod parse_error;

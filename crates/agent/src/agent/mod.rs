@@ -1,5 +1,6 @@
 //! Drives a [`Supervisor`], which runs on the supervision thread, and carries out its commands here.
 
+mod breakpoints;
 mod capture;
 mod inspection;
 mod progress;
@@ -70,6 +71,8 @@ pub struct Agent {
     ranks: Option<Ranks>,
     /// The ranks of the latest attempt, which outlast `ranks` since their dumps do.
     subjects: Vec<stack_dump::Target>,
+    /// How they were started, for `rankrun exec`. It outlasts them too, for a job that is held.
+    published: Option<std::fs::File>,
     store_port: u16,
     health: Rc<NodeHealth>,
     saves: Rc<SaveWatcher>,
@@ -181,6 +184,7 @@ impl Agent {
             ranks: None,
             subjects: Vec::new(),
             store_port: 0,
+            published: None,
             stage: None,
             sweep: None,
             code: None,
@@ -526,6 +530,9 @@ impl Agent {
                     fork,
                 )
             });
+        self.published =
+            crate::visit::publish(config, &run.uuid, &plans, &self.subjects, &facts.env)
+                .ignore("publishing the ranks for `rankrun exec`");
         if assignment.place.node_rank.0 == 0 && config.state.snapshot.is_none() {
             self.code = Some(spawn_local(crate::code::record(
                 Rc::clone(&self.context),

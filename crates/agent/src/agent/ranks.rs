@@ -182,6 +182,10 @@ impl Ranks {
                     None => python_bootstrap::load(&context.worker.temp_dir, &mut env),
                 })
                 .ignore("preparing a rank for stack dumps");
+            self.tasks.extend(
+                super::breakpoints::listen(context, attempt, plan.rank, folder)
+                    .ignore("listening for breakpoints"),
+            );
         }
         let (on_start, on_end) = (Rc::clone(&self.report), Rc::clone(&self.report));
         let started = move |pid| {

@@ -1,4 +1,4 @@
-//! Cuts a value into text, `{placeholder}`s and `${VAR}`s.
+//! Cuts a value into text, `{placeholder}`s, `${VAR}`s and arithmetic.
 
 use crate::yaml::DEEPEST;
 use rankrun_model::spec::template::is_field;
@@ -10,6 +10,8 @@ pub enum Part<'a> {
     Text(&'a str),
     Field(&'a str),
     Variable(&'a str, Otherwise<'a>),
+    /// `${{ … }}`.
+    Arithmetic(Vec<Part<'a>>),
 }
 
 /// What stands in for a variable that is unset or empty.
@@ -80,6 +82,12 @@ fn field_at(text: &str) -> Option<&str> {
 }
 
 fn variable(inner: &str, depth: usize) -> Result<Part<'_>, ParseError> {
+    if let Some(expression) = inner
+        .strip_prefix('{')
+        .and_then(|rest| rest.strip_suffix('}'))
+    {
+        return Ok(Part::Arithmetic(nested_parts(expression, depth + 1)?));
+    }
     let (name, rest) = inner.split_at(name_length(inner));
     let otherwise = match (rest.strip_prefix(":-"), rest.strip_prefix(":?")) {
         _ if name.is_empty() => None,
@@ -114,4 +122,20 @@ pub fn split_outside<'a, 's>(
         }
     }
     None
+}
+
+/// The placeholder that stands for a variable which only a running job has.
+pub fn placeholder_for(variable: &str) -> Option<&str> {
+    match variable {
+        "SLURM_JOB_ID" | "SLURM_JOBID" => Some("job_id"),
+        "SLURM_NODEID" | "NODE_RANK" => Some("node_rank"),
+        "SLURM_NNODES" | "SLURM_JOB_NUM_NODES" => Some("nodes"),
+        "SLURM_PROCID" | "RANK" => Some("rank"),
+        "SLURM_LOCALID" | "LOCAL_RANK" => Some("local_rank"),
+        "WORLD_SIZE" => Some("world_size"),
+        "MASTER_ADDR" => Some("main_address"),
+        "MASTER_PORT" => Some("main_port"),
+        "HOSTNAME" => Some("host"),
+        _ => Some(variable).filter(|name| is_field(name)),
+    }
 }

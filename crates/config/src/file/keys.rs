@@ -20,7 +20,10 @@ pub const KEYS: Section<JobDraft> = keys! { |reader, node, draft|
     "workdir": Text, "Where the job runs, relative to this file" => if let Some(workdir) = folders::workdir_of(reader, node) {
         (reader.workdir, draft.job.workdir) = (workdir.clone(), workdir);
     };
-    "env_file": Words, "Files of NAME=value lines, for tokens" => {};
+    "env_file": super::env_files::SHAPE, "Files of NAME=value lines, for tokens" => {};
+    // A sweep is read before its trials are.
+    "sweep": Named(&Words), "Settings with several values; each combination is one run" => {};
+    "sweep_limit": Text, "The most runs of a submitted sweep that run at once" => {};
     "name": Text, "The job's name; by default the file's" => set(&mut draft.job.name, reader.parsed(node, command::name));
     "run_dir": Text, "Where the run is recorded" => draft.job.run_dir_pattern = reader.some_template(node, known_at_start);
     "nodes": Text, "A number or MIN:MAX; by default the allocation"

@@ -3,9 +3,12 @@
 //! [`load`] gathers the sources, checks their shapes, lays them over one another with the `when`
 //! overlays that apply, and has each section's reader fill in its part of the [`JobDraft`].
 
+mod change;
 mod dotenv;
+mod env_files;
 mod fill;
 mod keys;
+mod lint;
 mod megatron;
 mod overlay;
 mod problems;
@@ -17,17 +20,23 @@ mod shape;
 mod signatures;
 mod source_file;
 mod sources;
+mod sweep;
 
+pub use change::change_settings;
+pub use env_files::read_env_file;
+pub(crate) use fill::placeholder_for;
 pub use keys::{reference, schema};
 pub use problems::{Problem, Problems};
 use rankrun_text::from_os;
 pub use signatures::site_signatures;
+pub use source_file::JobFiles;
 use std::path::Path;
+pub use sweep::{Sweep, sweep};
 
 use crate::yaml::{Node, Place, Value};
 use rankrun_model::Environment;
 use rankrun_model::secrets::Masker;
-use rankrun_model::spec::{EnvFile, Forward, JobDraft, JobSpec, paths};
+use rankrun_model::spec::{Forward, JobDraft, JobSpec, paths};
 use reader::Reader;
 use sources::Sources;
 
@@ -42,6 +51,7 @@ pub struct Request<'a> {
     pub sets: &'a [String],
     /// The job will run on other machines: it is being submitted, is in an allocation, or has a host list.
     pub elsewhere: bool,
+    pub files: &'a JobFiles,
 }
 
 /// The job that a job file or a Megatron config describes.
@@ -54,28 +64,21 @@ pub fn load(file: &Path, request: &Request) -> Result<JobDraft, Problems> {
         ..JobSpec::default()
     };
 
-    build(
+    let mut draft = build(
         JobDraft {
             job,
             ..JobDraft::default()
         },
         Some(&from_os(file)),
         request,
-    )
+    )?;
+    draft.job.source = change::source(from_os(file), request, &draft);
+    Ok(draft)
 }
 
 /// Lays `--set` over a job that has no file.
 pub fn amend(draft: JobDraft, request: &Request) -> Result<JobDraft, Problems> {
     build(draft, None, request)
-}
-
-/// Reads an `env_file` again, for a job that was recorded without its secrets.
-pub fn read_env_file(path: &Path) -> Result<Environment, Problem> {
-    dotenv::parse(&*source_file::read(
-        path,
-        "/".as_ref(),
-        &Place::named(from_os(path)),
-    )?)
 }
 
 fn build(mut draft: JobDraft, file: Option<&str>, request: &Request) -> Result<JobDraft, Problems> {
@@ -94,7 +97,8 @@ fn build(mut draft: JobDraft, file: Option<&str>, request: &Request) -> Result<J
     let whole = Place::named(file.unwrap_or("--set"));
     // Settings may come from an env_file, whose path may come from settings.
     let first_tree = combine(&sources, request, &whole, &mut Vec::new());
-    let files = env_files(&first_tree, &draft, request, &mut problems);
+    let mut warnings = Vec::new();
+    let files = env_files::read(&first_tree, &draft, request, &mut problems, &mut warnings);
     let mut env = request.env.clone();
     for (name, value) in files.iter().flat_map(|file| &file.values) {
         masker.learn(name, value);
@@ -121,6 +125,15 @@ fn build(mut draft: JobDraft, file: Option<&str>, request: &Request) -> Result<J
         masker.learn(&setting.name, &setting.value.to_string());
     }
     if problems.is_empty() {
+        warnings.extend(lint::warnings(&tree, &draft, &request));
+        let warnings = Problems::sorted(warnings, &masker).0;
+        draft
+            .warnings
+            .extend(warnings.iter().map(Problem::to_string));
+        draft.procs_place = tree
+            .get("procs_per_node")
+            .map(|node| node.place.to_string())
+            .or(draft.procs_place);
         Ok(draft)
     } else {
         Err(Problems::sorted(problems, &masker))
@@ -179,31 +192,4 @@ fn combine(
     problems.append(&mut reader.problems);
     overlay::lay_over(&mut converted, &bottom);
     flatten(&converted, &layers)
-}
-
-fn env_files(
-    tree: &Node,
-    draft: &JobDraft,
-    request: &Request,
-    problems: &mut Vec<Problem>,
-) -> Vec<EnvFile> {
-    let Some(node) = tree.get("env_file") else {
-        return Vec::new();
-    };
-    let mut reader = Reader::new(tree, request.env, request.settings, request.cwd);
-    let workdir = tree.get("workdir");
-    let workdir = workdir.and_then(|node| sections::folders::workdir_of(&mut reader, node));
-    reader.problems.clear();
-    let mut files = Vec::new();
-    for name in reader.names(node) {
-        let path = reader.absolute(&name, workdir.as_ref().unwrap_or(&draft.job.workdir));
-        match source_file::read(&path, request.cwd, &node.place)
-            .and_then(|text| dotenv::parse(&text))
-        {
-            Ok(values) => files.push(EnvFile { path, values }),
-            Err(problem) => problems.push(problem),
-        }
-    }
-    problems.append(&mut reader.problems);
-    files
 }

@@ -33,6 +33,18 @@ impl Problem {
     }
 }
 
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: {}{}",
+            self.place,
+            self.message,
+            self.excerpt().unwrap_or_default()
+        )
+    }
+}
+
 /// All the problems that one pass found, in the order of the files.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub struct Problems(pub Vec<Problem>);
@@ -65,8 +77,7 @@ impl fmt::Display for Problems {
         }
         for (index, problem) in self.0.iter().take(SHOWN).enumerate() {
             let gap = if index == 0 { "" } else { "\n" };
-            let excerpt = problem.excerpt().unwrap_or_default();
-            write!(f, "{gap}{}: {}{excerpt}", problem.place, problem.message)?;
+            write!(f, "{gap}{problem}")?;
         }
         if self.0.len() > SHOWN {
             write!(f, "\nand {} more", self.0.len() - SHOWN)?;

@@ -3,6 +3,8 @@
 use super::Problem;
 use crate::yaml::{Place, Source};
 use rankrun_text as text;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -23,4 +25,28 @@ pub fn read(path: &Path, cwd: &Path, asked_at: &Place) -> Result<Rc<Source>, Pro
         name: name.into(),
         text,
     }))
+}
+
+/// The job files that have been read, by name. A sweep reads each once, so that all its trials have the same.
+#[derive(Default)]
+pub struct JobFiles(pub(super) RefCell<BTreeMap<String, String>>);
+
+impl JobFiles {
+    pub(super) fn read(
+        &self,
+        name: &str,
+        cwd: &Path,
+        asked_at: &Place,
+    ) -> Result<Rc<Source>, Problem> {
+        let mut texts = self.0.borrow_mut();
+        if let Some(text) = texts.get(name) {
+            return Ok(Rc::new(Source {
+                name: name.into(),
+                text: text.clone(),
+            }));
+        }
+        let source = read(&text::to_path(name), cwd, asked_at)?;
+        texts.insert(name.into(), source.text.clone());
+        Ok(source)
+    }
 }

@@ -1,7 +1,7 @@
 //! Gathers what a job is made of: the file, those that it extends, and `--set`.
 
 use super::reader::Reader;
-use super::{Problem, Request, keys, megatron, overlay, source_file};
+use super::{Problem, Request, keys, megatron, overlay};
 use crate::yaml::{self, Node, Place, Source, Value};
 use rankrun_model::spec::paths;
 use rankrun_text as text;
@@ -48,11 +48,7 @@ pub fn gather(
             return Err(Problem::new(&asked_at, why));
         }
         seen.push(identity);
-        let mut tree = yaml::parse(&source_file::read(
-            &text::to_path(&name),
-            request.cwd,
-            &asked_at,
-        )?)?;
+        let mut tree = yaml::parse(&request.files.read(&name, request.cwd, &asked_at)?)?;
         if megatron::is_config(&tree) {
             sources.megatron = Some((path, tree));
             break;

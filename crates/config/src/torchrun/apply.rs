@@ -186,6 +186,9 @@ impl Flags {
     }
 
     fn apply_ranks(&self, draft: &mut JobDraft) -> Result<(), UsageError> {
+        if self.has("nproc-per-node") {
+            draft.procs_place = Some("--nproc-per-node".into());
+        }
         set(
             &mut draft.group.procs_per_node,
             self.read("nproc-per-node", rankrun_model::spec::ProcCount::from_str)?,

@@ -7,6 +7,7 @@ mod apply;
 mod parse;
 mod table;
 
+pub use crate::values::count;
 pub use apply::job;
 pub use parse::{Flags, UsageError};
 pub use table::{FLAGS, Flag, Source};

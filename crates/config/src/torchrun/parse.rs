@@ -5,6 +5,23 @@ use rankrun_model::Environment;
 use rankrun_text::ParseError;
 use std::path::PathBuf;
 
+/// These options of sbatch need no value, so a program's name may follow them.
+const SBATCH_SWITCHES: [&str; 13] = [
+    "contiguous",
+    "exclusive",
+    "hold",
+    "no-kill",
+    "no-requeue",
+    "overcommit",
+    "oversubscribe",
+    "quiet",
+    "requeue",
+    "spread-job",
+    "test-only",
+    "use-min-nodes",
+    "wait",
+];
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum UsageError {
     /// `own_flags_follow` is what the program's own flags must come after.
@@ -89,12 +106,30 @@ impl Flags {
         env: &Environment,
         submitting: bool,
     ) -> Result<Self, UsageError> {
+        Self::parse_around(words, env, submitting, false)
+    }
+
+    /// As [`Self::parse`], where options of sbatch may stand among the flags.
+    pub fn parse_for_submit(words: &[String], env: &Environment) -> Result<Self, UsageError> {
+        Self::parse_around(words, env, true, true)
+    }
+
+    fn parse_around(
+        words: &[String],
+        env: &Environment,
+        submitting: bool,
+        has_script: bool,
+    ) -> Result<Self, UsageError> {
         let mut flags = Self::default();
         flags.read_variables(env)?;
         let mut words = words.iter();
         while let Some(word) = words.next().filter(|word| *word != "--") {
             if !is_flag(word) {
                 flags.command.push(word.clone());
+                if has_script {
+                    flags.command.extend(words.cloned());
+                    return Ok(flags);
+                }
             } else if let Some(long) = word.strip_prefix("--") {
                 let (name, value) = long
                     .split_once('=')
@@ -133,10 +168,13 @@ impl Flags {
             let is_setting = word
                 .split_once('=')
                 .is_some_and(|(name, _)| rankrun_text::is_variable_name(name));
+            let is_switch = SBATCH_SWITCHES.contains(&name)
+                && !["user", "mcs", "topo", "off"].contains(&word.as_str());
             let is_file = self.command.is_empty()
-                && [".yaml", ".yml", ".json"]
-                    .iter()
-                    .any(|end| word.ends_with(end));
+                && (is_switch
+                    || [".yaml", ".yml", ".json", ".py"]
+                        .iter()
+                        .any(|end| word.ends_with(end)));
             !is_flag(word) && !is_setting && !is_file
         };
         let follows = words.as_slice().first().filter(is_value).is_some();

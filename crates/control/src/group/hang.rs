@@ -4,7 +4,7 @@ use super::{GroupCoordinator, GroupTask, Phase};
 use crate::wire::{Round, ToAgent};
 use rankrun_diagnose::hang;
 use rankrun_model::stack_dump::{Activity, NodeSnapshot, RankSnapshot, StackDump};
-use rankrun_model::{Answer, Attempt, EventKind, NodeId, Summary, exit_code};
+use rankrun_model::{Answer, Attempt, EventKind, NodeId, Rank, Summary, exit_code};
 use rankrun_text as text;
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use std::time::Duration;
 const STACK_DUMP_TIMEOUT: Duration = Duration::from_secs(15);
 
 const SHUTDOWN: Duration = Duration::from_secs(10);
+const MOST_BREAKPOINTS_SHOWN: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct HangTimeouts {
@@ -46,6 +47,8 @@ pub struct HangWatch {
     exit_grace: Option<Duration>,
     /// Silence before this is an outage's.
     excused_until: Duration,
+    /// While any rank is at a breakpoint, silence means nothing.
+    at_breakpoints: BTreeSet<Rank>,
 }
 
 impl HangWatch {
@@ -57,6 +60,7 @@ impl HangWatch {
             noticed: false,
             exit_grace: None,
             excused_until: now,
+            at_breakpoints: BTreeSet::new(),
         }
     }
 
@@ -78,7 +82,8 @@ impl HangWatch {
             .unwrap_or(self.began)
             .max(self.excused_until)
             + self.allowance(timeout).0;
-        (!self.noticed).then(|| due.max(self.exit_grace.unwrap_or_default()))
+        (!self.noticed && self.at_breakpoints.is_empty())
+            .then(|| due.max(self.exit_grace.unwrap_or_default()))
     }
 }
 
@@ -105,6 +110,35 @@ impl GroupCoordinator {
         if watch.last_progress.replace(now).is_none() {
             self.record(None, EventKind::FirstProgress);
         }
+    }
+
+    pub(super) fn at_breakpoint(
+        &mut self,
+        now: Duration,
+        id: NodeId,
+        attempt: Attempt,
+        rank: Rank,
+        place: Option<String>,
+    ) {
+        let Some(running) = self.running(attempt) else {
+            return;
+        };
+        running.watch.excuse_until(now);
+        let at_breakpoints = &mut running.watch.at_breakpoints;
+        match &place {
+            Some(place) => {
+                at_breakpoints.insert(rank);
+                // In a large job, every rank may reach the same line.
+                if at_breakpoints.len() <= MOST_BREAKPOINTS_SHOWN {
+                    let (host, run) = (self.roster.host(id), self.settings.run.id.clone());
+                    self.notice(format!("rank {rank} on {host} waits at a breakpoint in {place}\n  hint: `rankrun attach {run} --rank {rank}` connects your terminal to it"));
+                }
+            }
+            None => {
+                at_breakpoints.remove(&rank);
+            }
+        }
+        self.record(Some(id), EventKind::Breakpoint { rank, place });
     }
 
     pub(super) fn watch(&mut self, now: Duration) {

@@ -351,6 +351,11 @@ impl GroupCoordinator {
                     self.record(Some(id), EventKind::BadLoss { rank, step, loss });
                 }
             }
+            ToCoordinator::Breakpoint {
+                attempt,
+                rank,
+                place,
+            } => self.at_breakpoint(now, id, attempt, rank, place),
             ToCoordinator::Degraded => self.move_away(now, &[id], "has a GPU that needs repair"),
             ToCoordinator::Interrupted(interrupt) => self.node_interrupted(now, id, interrupt),
             ToCoordinator::OutputLost(loss) => self.record(Some(id), EventKind::OutputLost(loss)),

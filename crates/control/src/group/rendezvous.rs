@@ -4,6 +4,7 @@ use super::roster::Node;
 use super::{GroupCoordinator, Phase};
 use crate::state::NodeIdentity;
 use crate::wire::{Join, Link, SETUP, StageReport, ToAgent};
+use rankrun_model::NodeAccess;
 use rankrun_model::{Cause, EventKind, Kind, NodeId, Stage, Summary};
 use rankrun_plan::{JobSize, RankRequest};
 use rankrun_text as text;
@@ -67,8 +68,14 @@ impl GroupCoordinator {
             .state
             .id_for(&identity, |id| self.roster.get(id).is_some());
         self.bad_hosts.note_joined(&join.host);
+        let started_as =
+            position.and_then(|position| self.settings.expected.get(position as usize));
+        let access = Some(NodeAccess {
+            name: started_as.unwrap_or(&join.host).clone(),
+            binary: join.binary.clone(),
+        });
         self.roster.insert(id, Node::new(now, join, link));
-        self.record(Some(id), EventKind::NodeJoined { position });
+        self.record(Some(id), EventKind::NodeJoined { position, access });
         let timeouts = (link != Link::Direct).then_some(self.timeouts);
         if timeouts.is_some() {
             self.next_node_check

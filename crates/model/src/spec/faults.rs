@@ -32,6 +32,8 @@ pub struct Restart {
     pub stacks: Option<bool>,
     /// How long a job that has failed for good waits for `rankrun restart`.
     pub hold: Option<Duration>,
+    /// How long a rank waits at a breakpoint with nobody attached.
+    pub breakpoint_timeout: Option<Duration>,
 }
 
 impl Restart {

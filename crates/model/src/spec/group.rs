@@ -133,6 +133,11 @@ impl GroupSpec {
 
     /// The placeholders that the ranks' commands, variables and logs use.
     pub fn fields(&self) -> Vec<&str> {
+        self.templates().flat_map(Template::fields).collect()
+    }
+
+    /// The ranks' commands, variables and logs.
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
         let logs = &self.logs;
         (self.command.words.iter())
             .chain(
@@ -149,8 +154,6 @@ impl GroupSpec {
                     .into_iter()
                     .flatten(),
             )
-            .flat_map(Template::fields)
-            .collect()
     }
 
     /// The group's own variables, whether or not they are secrets.

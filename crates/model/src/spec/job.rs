@@ -29,6 +29,7 @@ pub struct JobSpec {
     pub snapshot: Option<Snapshot>,
     pub slurm: Vec<SlurmOption>,
     pub groups: Vec<GroupSpec>,
+    pub source: Option<super::JobSource>,
 }
 
 impl JobSpec {
@@ -60,6 +61,8 @@ pub struct JobDraft {
     pub group: GroupSpec,
     /// What the user may not have meant.
     pub warnings: Vec<String>,
+    /// Where the number of ranks on a node was given, for warnings about it.
+    pub procs_place: Option<String>,
 }
 
 impl JobDraft {

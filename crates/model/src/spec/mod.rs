@@ -14,6 +14,7 @@ pub mod paths;
 pub mod presets;
 mod ranks;
 mod site;
+mod source;
 mod steps;
 pub mod template;
 mod variables;
@@ -27,6 +28,7 @@ pub use logs::{Logs, StreamMap};
 pub use nodes::{Backend, Host, NodeCount, PortRange, ProcCount, Rendezvous};
 pub use ranks::{RankChoice, Ranks, Wrap};
 pub use site::{Container, Mount, Runtime, SlurmOption};
+pub use source::{JobSource, Origin};
 pub use steps::{
     Caches, Dirs, Hooks, LIMITS, Limit, LimitValue, Script, Setup, SetupAction, Snapshot, Uv,
 };

@@ -11,6 +11,7 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub action: SetupAction,
+    pub origin: Option<super::Origin>,
     pub timeout: Duration,
 }
 
@@ -107,6 +108,7 @@ pub struct Script {
     pub timeout: Duration,
     pub each_attempt: bool,
     pub sets_outcome: bool,
+    pub origin: Option<super::Origin>,
 }
 
 impl Script {
@@ -120,6 +122,7 @@ impl Script {
             timeout: Self::DEFAULT_TIMEOUT,
             each_attempt: true,
             sets_outcome: false,
+            origin: None,
         }
     }
 }

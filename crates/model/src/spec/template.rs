@@ -1,5 +1,6 @@
 //! Text with holes that are filled in for each rank.
 
+use rankrun_text::arithmetic::{self, ArithmeticError};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -35,6 +36,21 @@ const PER_RANK: &[&str] = &[
 
 /// As `env.`, for a variable that must be set. Only Megatron configs produce it.
 pub const NEEDED: &str = "needed.";
+
+/// A field that begins so is an integer expression of [`NUMERIC`] placeholders.
+pub const ARITHMETIC: &str = "=";
+pub const NUMERIC: &[&str] = &[
+    "attempt",
+    "local_rank",
+    "main_port",
+    "minutes_left",
+    "minutes_to_train",
+    "node_rank",
+    "nodes",
+    "procs_per_node",
+    "rank",
+    "world_size",
+];
 
 pub fn known_at_start(field: &str) -> bool {
     AT_START.contains(&field)
@@ -78,11 +94,26 @@ impl Template {
         template
     }
 
-    pub fn fields(&self) -> impl Iterator<Item = &str> {
+    fn holes(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|piece| match piece {
             Piece::Field { field } => Some(field.as_str()),
             Piece::Text(_) => None,
         })
+    }
+
+    /// Its placeholders, with those inside its arithmetic.
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        self.holes().flat_map(|hole| {
+            let expression = hole.strip_prefix(ARITHMETIC);
+            let names = arithmetic::tokens(expression.unwrap_or_default())
+                .filter(|token| arithmetic::is_name(token));
+            names.chain(expression.is_none().then_some(hole))
+        })
+    }
+
+    pub fn expressions(&self) -> impl Iterator<Item = &str> {
+        self.holes()
+            .filter_map(|hole| hole.strip_prefix(ARITHMETIC))
     }
 
     /// The bytes of its text and of its fields' names.
@@ -154,10 +185,22 @@ impl Template {
         for piece in &self.0 {
             match piece {
                 Piece::Text(part) => text += part,
-                Piece::Field { field } => text += &value(field),
+                Piece::Field { field } => match field.strip_prefix(ARITHMETIC) {
+                    Some(expression) => text += &calculate(expression, &mut value),
+                    None => text += &value(field),
+                },
             }
         }
         text
+    }
+}
+
+/// Empty if a placeholder in it is. It stays as typed if it cannot be worked out.
+fn calculate(expression: &str, value: &mut impl FnMut(&str) -> String) -> String {
+    match arithmetic::evaluate(expression, |name| value(name).parse().ok()) {
+        Ok(number) => number.to_string(),
+        Err(ArithmeticError::NotANumber(name)) if value(&name).is_empty() => String::new(),
+        Err(_) => format!("${{{{ {expression} }}}}"),
     }
 }
 

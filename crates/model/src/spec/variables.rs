@@ -54,4 +54,6 @@ pub struct EnvFile {
     #[serde(with = "rankrun_text::os")]
     pub path: PathBuf,
     pub values: Environment,
+    /// Variables in its values were filled in.
+    pub expand: bool,
 }

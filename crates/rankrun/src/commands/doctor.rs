@@ -63,7 +63,9 @@ fn read_job(options: &Options, env: &Environment) -> Result<JobDraft> {
         load::of_script(&Flags::parse(&words, env)?, env)?
     } else {
         words.extend(options.job.iter().map(text::from_os));
-        load::of_file(&Flags::parse_around_file(&words, env, false)?, env, false)?.0
+        load::JobLoader::new(&Flags::parse_around_file(&words, env, false)?, env, false)?
+            .job(&Environment::new())?
+            .0
     })
 }
 

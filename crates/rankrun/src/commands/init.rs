@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use rankrun_agent::steps::count_procs;
+use rankrun_config::batch_script;
 use rankrun_model::Environment;
 use rankrun_model::spec::ProcCount;
 use std::io::Write;
@@ -14,6 +15,9 @@ pub struct Options {
     /// The file to write; - prints it
     #[arg(default_value = "job.yaml")]
     file: PathBuf,
+    /// Draft it from this Slurm batch script
+    #[arg(long, value_name = "SCRIPT")]
+    from: Option<PathBuf>,
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
@@ -24,14 +28,7 @@ pub struct Options {
 
 /// Text that a job file takes as it stands.
 fn quoted(text: &str) -> String {
-    if text
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "._-/".contains(c))
-    {
-        text.into()
-    } else {
-        serde_json::Value::from(text.replace('$', "$$")).to_string()
-    }
+    batch_script::scalar(&batch_script::literal(text))
 }
 
 fn script() -> String {
@@ -120,15 +117,27 @@ setup:
 pub fn run(
     Options {
         file,
+        from,
         force,
         schema,
     }: &Options,
     env: &Environment,
 ) -> Result<u8> {
     let schema_text = serde_json::to_string_pretty(&rankrun_config::file::schema())? + "\n";
+    let job_file = || match from {
+        Some(script) => {
+            let text = rankrun_sys::files::read_text(script, batch_script::LARGEST_SCRIPT)
+                .with_context(|| format!("cannot read {}", script.display()))?;
+            anyhow::Ok(batch_script::draft_job_file(
+                &text,
+                &script.to_string_lossy(),
+            ))
+        }
+        None => Ok(job_file(env)),
+    };
     if *schema || file == Path::new("-") {
         crate::views::stdout()
-            .write_all(if *schema { schema_text } else { job_file(env) }.as_bytes())?;
+            .write_all(if *schema { schema_text } else { job_file()? }.as_bytes())?;
         return Ok(0);
     }
     if !force && file.symlink_metadata().is_ok() {
@@ -139,7 +148,7 @@ pub fn run(
     }
     let text = format!(
         "# yaml-language-server: $schema={SCHEMA_FILE}\n{}",
-        job_file(env)
+        job_file()?
     );
     for (path, content) in [
         (file.clone(), text),
@@ -150,8 +159,13 @@ pub fn run(
     }
     writeln!(
         crate::views::stdout(),
-        "Wrote {0}, and {SCHEMA_FILE} for your editor. Next: rankrun plan {0}",
-        file.display()
+        "Wrote {0}, and {SCHEMA_FILE} for your editor. Next: {1}rankrun plan {0}",
+        file.display(),
+        if from.is_some() {
+            "read its REVIEW lines, then "
+        } else {
+            ""
+        }
     )?;
     Ok(0)
 }

@@ -1,12 +1,14 @@
 //! `rankrun logs`: a run's output, merged in the order of its writing.
 
+use crate::runs::{self, Queue};
 use crate::views::log_printer::{Printer, Style};
 use anyhow::{Context, Result, anyhow, bail};
 use rankrun_model::{Attempt, Channel, Environment, StreamId};
-use rankrun_rundir::analysis::History;
-use rankrun_rundir::{Breaks, Line, Liveness, Merged, RunDir};
+use rankrun_rundir::analysis::{History, Run};
+use rankrun_rundir::{Breaks, Line, Merged, RunDir};
 use rankrun_text as text;
 use regex::bytes::{Regex, RegexBuilder};
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::ops::RangeInclusive;
@@ -20,7 +22,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A run directory or id [default: the latest run]
+    /// A run directory, id, job id or name [default: the latest run]
     run: Option<PathBuf>,
     /// Only these ranks, such as 0,8-15; one rank's output has no prefix
     #[arg(short, long, value_delimiter = ',', value_name = "RANKS", value_parser = ranks)]
@@ -92,6 +94,10 @@ fn ranks(text: &str) -> Result<RangeInclusive<u32>, String> {
 struct Reader<'a> {
     options: &'a Options,
     dir: RunDir,
+    run: RefCell<Run>,
+    queue: RefCell<Queue>,
+    /// What was last said about its wait in the queue.
+    told: RefCell<Option<Option<String>>>,
     hosts: Option<Vec<String>>,
     pattern: Option<Regex>,
 }
@@ -105,9 +111,22 @@ impl Reader<'_> {
             .is_none_or(|pattern| pattern.is_match(text))
     }
 
+    /// Whether more output is to be waited for.
     fn is_live(&self) -> bool {
-        self.options.follow
-            && self.dir.liveness(&rankrun_sys::process::host_name()) == Liveness::Running
+        let (mut run, mut queue) = (self.run.borrow_mut(), self.queue.borrow_mut());
+        if !self.options.follow || run.is_live() {
+            return self.options.follow;
+        }
+        queue.update(std::slice::from_mut(&mut run));
+        if let Some(waiting) = &run.waiting
+            && self.told.replace(Some(waiting.reason.clone())) != Some(waiting.reason.clone())
+        {
+            rankrun_sys::report(format_args!(
+                "the run is pending{}",
+                crate::views::figures::waiting(waiting)
+            ));
+        }
+        run.waiting.is_some() || queue.is_undecided(&self.dir) || run.is_live()
     }
 
     /// Each rank's host, and the streams that the filters leave.
@@ -184,7 +203,9 @@ impl Reader<'_> {
                         text::ranges(found.iter().map(|attempt| attempt.0))
                     )
                 }
-                _ => bail!("no rank has started in {place}; `rankrun status` says why"),
+                _ => bail!(
+                    "no rank has started in {place}; `rankrun status` says why, and --follow waits for a pending run"
+                ),
             }
         }
     }
@@ -268,11 +289,15 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
             .build()
     });
     let hosts = options.host.as_deref().map(rankrun_text::hostlist::expand);
+    let dir = runs::select_run(env, options.run.as_deref())?;
     let reader = Reader {
         options,
         hosts: hosts.transpose().map_err(|why| anyhow!("--host: {why}"))?,
         pattern: pattern.transpose().context("--grep")?,
-        dir: rankrun_rundir::find(env, options.run.as_deref())?,
+        run: Run::brief(dir.clone(), rankrun_sys::process::host_name()).into(),
+        queue: Queue::new(env).into(),
+        told: None.into(),
+        dir,
     };
     let mut opened = VecDeque::new();
     let (attempts, history) = (reader.chosen_attempts()?, History::read(&reader.dir)?);

@@ -1,6 +1,8 @@
 //! One module for each command.
 
+pub mod compare;
 pub mod doctor;
+pub mod exec;
 pub mod golden;
 pub mod init;
 pub mod list;
@@ -12,7 +14,9 @@ pub mod request;
 pub mod selftest;
 pub mod slow;
 pub mod status;
+pub mod stop;
 pub mod submit;
 pub mod top;
 pub mod topo;
+pub mod wait;
 pub mod why;

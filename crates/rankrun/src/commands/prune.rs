@@ -1,10 +1,13 @@
 //! `rankrun prune`: removes the records of old runs.
 
+use crate::runs::Queue;
 use crate::views;
 use anyhow::{Context, Result, bail};
-use jiff::Timestamp;
+
 use rankrun_model::{Environment, FORMAT};
-use rankrun_rundir::Liveness;
+use rankrun_rundir::analysis::Run;
+use rankrun_rundir::sweep::Sweep;
+use rankrun_rundir::{KnownRun, Liveness};
 use rankrun_text as text;
 use rankrun_text::size;
 use serde::Serialize;
@@ -60,21 +63,28 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         rankrun_rundir::root(env).unwrap_or_default(),
     );
     let mut pruned = Vec::new();
-    for (info, dir) in rankrun_rundir::list(env)
+    let known: Vec<_> = rankrun_rundir::list(env)
         .into_iter()
         .rev()
         .skip(options.keep.unwrap_or(0))
-    {
-        let entry = root.join(info.id.as_str());
+        .collect();
+    let queued = known
+        .iter()
+        .filter(|run| Queue::may_hold(&run.dir))
+        .map(|run| Run::brief(run.dir.clone(), host.clone()));
+    Queue::new(env).update(&mut queued.collect::<Vec<_>>());
+    for KnownRun { id, time, dir } in known {
+        let entry = root.join(id.as_str());
         let is_in_root =
             root.canonicalize().ok().as_deref() == dir.path().parent() && !entry.is_symlink();
-        let ended = dir.heartbeat().unwrap_or(Timestamp::now().into());
+        let ended = dir.heartbeat().unwrap_or(time.into());
         let is_old = options
             .older_than
             .is_none_or(|limit| ended.elapsed().is_ok_and(|age| age >= limit));
         if !is_old
             || !(is_in_root || options.everywhere)
             || dir.is_locked()
+            || Queue::may_hold(&dir)
             || dir.liveness(&host) == Liveness::Running
         {
             continue;
@@ -93,11 +103,25 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
             }
         }
         pruned.push(Pruned {
-            id: info.id.to_string(),
+            id: id.to_string(),
             run_dir,
             bytes,
             left_files,
         });
+    }
+    for sweep in Sweep::list(env)
+        .iter()
+        .filter(|sweep| !options.dry_run && !sweep.is_starting())
+    {
+        if !sweep
+            .trials
+            .iter()
+            .any(|trial| sweep.run_dir(trial).is_known())
+        {
+            sweep
+                .remove_record()
+                .with_context(|| format!("cannot remove {}", sweep.dir.display()))?;
+        }
     }
     if options.json {
         views::print_json(

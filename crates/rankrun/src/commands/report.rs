@@ -1,10 +1,13 @@
 //! `rankrun report`: a run as one HTML page.
 
+use super::compare;
 use super::status::Choice;
+use crate::runs::{self, Selected};
 use crate::views;
 use crate::views::report::Report;
 use anyhow::{Context, Result};
 use rankrun_model::{Environment, FORMAT};
+use rankrun_rundir::RunDir;
 use rankrun_rundir::analysis::{Run, Sources, Status, inputs, resources};
 use rankrun_sys::process;
 use rankrun_text as text;
@@ -14,10 +17,16 @@ use std::path::PathBuf;
 /// A page is read for longer than a status, so its curve is finer.
 const CURVE_BUDGET: u64 = 2 << 20;
 
+/// More curves than this cannot be told apart.
+const MOST_CURVES: usize = 100;
+
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     choice: Choice,
+    /// Further runs or sweeps, for one page that compares them all
+    #[arg(value_name = "MORE")]
+    others: Vec<PathBuf>,
     /// Write this file, or - for stdout [default: report.html in the run directory]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -36,21 +45,88 @@ fn other_run(
 ) -> Result<Option<(Run, Status)>> {
     let open = |dir| Run::open(dir, process::host_name(), Sources::default());
     if let Some(name) = &options.compare {
-        let run = open(rankrun_rundir::find(env, Some(name)).context("--compare")?);
+        let run = open(runs::select_run(env, Some(name)).context("--compare")?);
         return Ok(Some((run.clone(), run.status()?)));
     }
-    let earlier = rankrun_rundir::list(env)
-        .into_iter()
-        .rev()
-        .filter(|(info, _)| info.started < status.started);
+    let earlier = rankrun_rundir::list(env).into_iter().rev().filter(|run| {
+        run.time < status.submitted.unwrap_or(status.started) && run.dir.holds_a_run()
+    });
     let namesake = earlier
-        .map(|(_, dir)| open(dir))
+        .map(|run| open(run.dir))
         .find(|run| run.job.job.name == status.name);
     Ok(namesake.and_then(|run| Some((run.clone(), run.status().ok()?))))
 }
 
+/// Gives the path, unless the page went to stdout.
+fn write_page(page: &str, options: &Options, default: PathBuf) -> Result<Option<PathBuf>> {
+    let path = options.output.clone().unwrap_or(default);
+    if path.as_os_str() == "-" {
+        views::stdout().write_all(page.as_bytes())?;
+        return Ok(None);
+    }
+    // The page shows the job's variables.
+    views::write_file(&path, page.as_bytes(), &mut rankrun_sys::files::private()).with_context(
+        || {
+            format!(
+                "cannot write {}; --output names another place",
+                path.display()
+            )
+        },
+    )?;
+    if !options.json {
+        writeln!(views::stdout(), "{}", path.display())?;
+    }
+    Ok(Some(path))
+}
+
+fn of_several(selected: &[Selected], options: &Options, env: &Environment) -> Result<u8> {
+    let runs = compare::differing(selected, env)?;
+    let mut best: Vec<_> = runs.iter().filter(|run| run.seconds.is_some()).collect();
+    best.sort_by(|a, b| compare::by_loss(a, b));
+
+    let curves: Vec<_> = best
+        .into_iter()
+        .take(MOST_CURVES)
+        .map(|run| {
+            Ok((
+                run,
+                options.choice.read(RunDir::at(&run.run_dir))?.status()?,
+            ))
+        })
+        .collect::<Result<_>>()?;
+    let (title, default) = match selected {
+        [Selected::Sweep(sweep)] => (
+            format!("{} {}", sweep.name, sweep.id),
+            sweep.dir.join("report.html"),
+        ),
+        _ => (
+            text::counted(runs.len(), "run"),
+            runs[0].run_dir.join("comparison.html"),
+        ),
+    };
+    if let Some(path) = write_page(
+        &views::report::comparison(&title, &runs, &curves),
+        options,
+        default,
+    )?
+    .filter(|_| options.json)
+    {
+        views::print_json(
+            &serde_json::json!({"format": FORMAT, "path": text::from_os(path), "runs": runs}),
+        )?;
+    }
+    Ok(0)
+}
+
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
-    let mut run = options.choice.open(env)?;
+    let selected = runs::select_each(
+        env,
+        &Vec::from_iter(options.choice.run.iter().chain(&options.others)),
+    )?;
+    let [Selected::Run(dir)] = &selected[..] else {
+        return of_several(&selected, options, env);
+    };
+    let mut run = options.choice.open(dir.clone(), env)?.run;
     run.curve_budget = CURVE_BUDGET;
     let (status, history) = run.read()?;
     let other = other_run(options, env, &status)?;
@@ -71,33 +147,13 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         status,
         history,
     };
-    let path = options
-        .output
-        .clone()
-        .unwrap_or(run.dir.path().join("report.html"));
-    if path.as_os_str() == "-" {
-        views::stdout().write_all(report.page().as_bytes())?;
-        return Ok(0);
-    }
-    // The page shows the job's variables.
-    views::write_file(
-        &path,
-        report.page().as_bytes(),
-        &mut rankrun_sys::files::private(),
-    )
-    .with_context(|| {
-        format!(
-            "cannot write {}; --output names another place",
-            path.display()
-        )
-    })?;
-    if options.json {
+    if let Some(path) = write_page(&report.page(), options, run.dir.path().join("report.html"))?
+        .filter(|_| options.json)
+    {
         let compared = report.other.map(|other| other.id);
         views::print_json(
             &serde_json::json!({"format": FORMAT, "path": text::from_os(path), "compared_with": compared, "differences": report.differences}),
         )?;
-    } else {
-        writeln!(views::stdout(), "{}", path.display())?;
     }
     Ok(0)
 }

@@ -1,5 +1,6 @@
-//! `rankrun stop`, `restart` and `stacks`: requests to a running job.
+//! `rankrun restart` and `stacks`: requests to a running job.
 
+use crate::runs::{self, Overview};
 use crate::views;
 use anyhow::{Result, bail};
 use rankrun_diagnose::hang;
@@ -10,29 +11,14 @@ use rankrun_sys::process;
 use rankrun_text as text;
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-const TIMEOUT: Duration = Duration::from_secs(90);
-
-#[derive(clap::Args)]
-pub struct Target {
-    /// A run directory or id [default: the latest run]
-    run: Option<PathBuf>,
-}
-
-#[derive(clap::Args)]
-pub struct StopOptions {
-    #[command(flatten)]
-    target: Target,
-    /// Kill the ranks without a grace period
-    #[arg(long)]
-    now: bool,
-}
+pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(clap::Args)]
 pub struct RestartOptions {
-    #[command(flatten)]
-    target: Target,
+    /// A run directory, id, job id or name [default: the only run that is pending or running]
+    run: Option<PathBuf>,
     /// Ask for a checkpoint first, and restart once it is complete
     #[arg(long)]
     save: bool,
@@ -43,8 +29,8 @@ pub struct RestartOptions {
 
 #[derive(clap::Args)]
 pub struct StacksOptions {
-    #[command(flatten)]
-    target: Target,
+    /// A run directory, id, job id or name [default: the latest run]
+    run: Option<PathBuf>,
     /// Only these ranks
     #[arg(short, long, value_delimiter = ',', value_name = "N,...")]
     rank: Vec<u32>,
@@ -66,36 +52,20 @@ pub(super) fn ask(dir: &RunDir, request: Request, takes: Duration) -> Result<Ans
     }
 }
 
-fn is_over(dir: &RunDir) -> bool {
+pub(super) fn is_over(dir: &RunDir) -> bool {
     dir.liveness(&process::host_name()) == Liveness::Over
 }
 
-pub fn stop(options: &StopOptions, env: &Environment) -> Result<u8> {
-    let dir = rankrun_rundir::find(env, options.target.run.as_deref())?;
-    ask(
-        &dir,
-        if options.now {
-            Request::Kill
-        } else {
-            Request::Stop
-        },
-        Duration::ZERO,
-    )?;
-    let began = Instant::now();
-    while !is_over(&dir) && began.elapsed() < TIMEOUT {
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    let state = if is_over(&dir) {
-        "has stopped"
-    } else {
-        "is still stopping; --now kills it"
-    };
-    writeln!(views::stdout(), "{} {state}", dir.path().display())?;
-    Ok(0)
-}
-
 pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
-    let dir = rankrun_rundir::find(env, options.target.run.as_deref())?;
+    let selected = runs::select_active(env, options.run.as_deref(), "restart")?;
+    let (dir, title) = (
+        selected.clone().into_run()?,
+        selected
+            .overviews(env)?
+            .iter()
+            .map(Overview::title)
+            .collect::<String>(),
+    );
     let lists = options
         .exclude
         .iter()
@@ -115,7 +85,7 @@ pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
     } else {
         "is restarting its ranks"
     };
-    writeln!(views::stdout(), "{} {doing}", dir.path().display())?;
+    writeln!(views::stdout(), "{title} {doing}")?;
     Ok(0)
 }
 
@@ -136,7 +106,7 @@ fn stack_dump(dir: &RunDir) -> Result<StackDump> {
 }
 
 pub fn stacks(options: &StacksOptions, env: &Environment) -> Result<u8> {
-    let mut stack_dump = stack_dump(&rankrun_rundir::find(env, options.target.run.as_deref())?)?;
+    let mut stack_dump = stack_dump(&runs::select_running(env, options.run.as_deref())?)?;
     if let Some(rank) = options
         .rank
         .iter()

@@ -1,11 +1,12 @@
 //! `rankrun status`, and how the other views choose their run.
 
+use crate::runs::{self, Queue, Selected, SweepOverview};
 use crate::views;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rankrun_model::spec::metrics::Pattern;
 use rankrun_model::{Environment, listen_address};
-use rankrun_rundir::Liveness;
+use rankrun_rundir::RunDir;
 use rankrun_rundir::analysis::{Run, Sources, prometheus};
 use std::path::PathBuf;
 
@@ -19,8 +20,8 @@ const SCHEDULER_TIMEOUT: Duration = Duration::from_millis(700);
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// A run directory or id [default: the latest run]
-    run: Option<PathBuf>,
+    /// A run directory, id, job id or name [default: the latest run]
+    pub run: Option<PathBuf>,
     /// Read progress by this regular expression, with groups named step, total, loss, seconds or ms
     #[arg(long, value_name = "REGEX")]
     pattern: Option<Pattern>,
@@ -29,23 +30,51 @@ pub struct Choice {
     events: Option<PathBuf>,
 }
 
+/// A run that is read again and again.
+pub struct Watched {
+    pub run: Run,
+    queue: Queue,
+}
+
+impl Watched {
+    pub fn refresh(&mut self) -> &Run {
+        // A pending run's record is completed when it starts.
+        if self.run.waiting.is_some() {
+            self.run.reload();
+        }
+        self.queue.update(std::slice::from_mut(&mut self.run));
+        &self.run
+    }
+}
+
 impl Choice {
-    pub fn open(&self, env: &Environment) -> Result<Run> {
-        let dir = rankrun_rundir::find(env, self.run.as_deref())?;
-        let events = self.events.clone();
+    pub fn read(&self, dir: RunDir) -> Result<Run> {
+        let (pattern, events) = (self.pattern.clone(), self.events.clone());
         if let Some(events) = &events {
             events
                 .read_dir()
                 .with_context(|| format!("--events: cannot read {}", events.display()))?;
         }
-        let (host, pattern) = (process::host_name(), self.pattern.clone());
-        let is_live = dir.liveness(&host) == Liveness::Running;
-        let mut run = Run::open(dir, host, Sources { pattern, events });
-        if let Some(allocation) = run.state.allocation.as_ref().filter(|_| is_live) {
+        Ok(Run::open(
+            dir,
+            process::host_name(),
+            Sources { pattern, events },
+        ))
+    }
+
+    /// As [`Self::read`], with what the scheduler says.
+    pub fn open(&self, dir: RunDir, env: &Environment) -> Result<Watched> {
+        let mut run = self.read(dir)?;
+        if let Some(allocation) = run.state.allocation.as_ref().filter(|_| run.is_live()) {
             // Asked anew, since a limit can be changed.
             run.allocation_end = allocation_end(&allocation.job_id, env).or(run.allocation_end);
         }
-        Ok(run)
+        let mut watched = Watched {
+            run,
+            queue: Queue::new(env),
+        };
+        watched.refresh();
+        Ok(watched)
     }
 }
 
@@ -77,8 +106,31 @@ pub struct Options {
     json: bool,
 }
 
+fn show_sweep(sweep: &SweepOverview, json: bool) -> Result<u8> {
+    if json {
+        views::print_json(sweep)?;
+    } else {
+        views::stdout().write_all(views::runs::sweep(sweep).as_bytes())?;
+    }
+    Ok(0)
+}
+
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
-    let run = options.choice.open(env)?;
+    let (word, needs_a_run) = (
+        options.choice.run.as_deref(),
+        options.nodes || options.ranks || options.prometheus || options.listen.is_some(),
+    );
+    let dir = match if needs_a_run {
+        Selected::Run(runs::select_run(env, word)?)
+    } else {
+        runs::select(env, word)?
+    } {
+        Selected::Run(dir) => dir,
+        Selected::Sweep(sweep) => {
+            return show_sweep(&SweepOverview::read(&sweep, env)?, options.json);
+        }
+    };
+    let watched = options.choice.open(dir, env)?;
     if let Some(address) = options.listen {
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
@@ -87,9 +139,16 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
             "rankrun: metrics are at http://{}/metrics",
             listener.local_addr()?
         )?;
-        prometheus::serve(&listener, move || run.clone());
+        let watched = std::sync::Mutex::new(watched);
+        prometheus::serve(&listener, move || {
+            watched
+                .lock()
+                .unwrap_or_else(|poisoned| poisoned.into_inner())
+                .refresh()
+                .clone()
+        });
     }
-    let status = run.status()?;
+    let status = watched.run.status()?;
     if options.json {
         views::print_json(&status)?;
         return Ok(0);

@@ -1,11 +1,11 @@
 //! `rankrun top`: feeds a [`Screen`] with keys and readings, and draws it.
 
-use super::status::Choice;
+use super::status::{Choice, Watched};
 use crate::views;
 use crate::views::top::{Screen, ScreenRequest};
 use anyhow::{Result, bail};
 use rankrun_model::{Attempt, Environment};
-use rankrun_rundir::analysis::{Run, Status};
+use rankrun_rundir::analysis::Status;
 use rankrun_rundir::{Breaks, Merged, RunDir};
 use rankrun_text as text;
 use ratatui::DefaultTerminal;
@@ -71,26 +71,28 @@ fn read_keys(inbox: &Sender<Input>) {
     let _ = inbox.send(Input::TerminalGone);
 }
 
-fn read_run(run: &Run, every: Duration, inbox: &Sender<Input>) {
+fn read_run(mut run: Watched, every: Duration, inbox: &Sender<Input>) {
     let mut took = Duration::ZERO;
     loop {
         thread::sleep(every.max(took * PAUSE_PER_READING));
         let began = Instant::now();
-        let _ = inbox.send(Input::Status(Box::new(run.status().map_err(Into::into))));
+        let _ = inbox.send(Input::Status(Box::new(
+            run.refresh().status().map_err(Into::into),
+        )));
         took = began.elapsed();
     }
 }
 
 fn watch(
     terminal: &mut DefaultTerminal,
-    run: Run,
+    run: Watched,
     mut screen: Screen,
     every: Duration,
 ) -> Result<()> {
     let (inbox, inputs) = mpsc::channel();
-    let (dir, for_keys, for_run) = (run.dir.clone(), inbox.clone(), inbox.clone());
+    let (dir, for_keys, for_run) = (run.run.dir.clone(), inbox.clone(), inbox.clone());
     thread::spawn(move || read_keys(&for_keys));
-    thread::spawn(move || read_run(&run, every, &for_run));
+    thread::spawn(move || read_run(run, every, &for_run));
     loop {
         terminal.draw(|frame| screen.draw(frame))?;
         // All that is waiting is taken before the next frame, so that a held key does not lag.
@@ -124,8 +126,11 @@ fn watch(
 }
 
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
-    let run = options.choice.open(env)?;
-    let status = run.status()?;
+    let run = options.choice.open(
+        crate::runs::select_run(env, options.choice.run.as_deref())?,
+        env,
+    )?;
+    let status = run.run.status()?;
     if options.json {
         views::print_json(&status)?;
         return Ok(0);

@@ -1,10 +1,11 @@
 //! `rankrun why`: one cause, from a run, from plain logs or from flight-recorder dumps.
 
-use crate::views;
+use crate::{runs, views};
 use anyhow::{Context, Result, anyhow, bail};
 use rankrun_diagnose::{LogScan, Signatures, flight};
 use rankrun_model::secrets::Masker;
 use rankrun_model::{Cause, Environment, EventKind, Kind, Rank};
+use rankrun_rundir::analysis::Run;
 use rankrun_rundir::{Liveness, RunDir};
 use rankrun_text as text;
 use std::collections::BTreeMap;
@@ -26,7 +27,18 @@ pub struct Options {
 }
 
 /// What is known of a run, and its cause if it has had a failure.
-fn of_run(dir: &RunDir) -> Result<(String, Option<Cause>)> {
+fn of_run(dir: &RunDir, env: &Environment) -> Result<(String, Option<Cause>)> {
+    if !dir.holds_a_run() {
+        let mut run = Run::brief(dir.clone(), rankrun_sys::process::host_name());
+        runs::Queue::new(env).update(std::slice::from_mut(&mut run));
+        let status = run.status()?;
+        let headline = status
+            .queue
+            .map_or("The run never began.".into(), |waiting| {
+                format!("The run is pending{}.", views::figures::waiting(&waiting))
+            });
+        return Ok((headline, status.cause));
+    }
     if let Some(summary) = dir.summary()? {
         return Ok((
             format!(
@@ -208,12 +220,14 @@ fn of_files(sources: &[PathBuf], env: &Environment) -> Result<Cause> {
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     let is_run = |path: &Path| {
         let name = path.to_string_lossy();
-        RunDir::at(path).holds_a_run()
-            || name != "-" && !path.exists() && !name.contains(['/', '.'])
+        RunDir::at(path).is_known()
+            || name != "-"
+                && !path.exists()
+                && (!name.contains(['/', '.']) || runs::select_run(env, Some(path)).is_ok())
     };
     let (headline, cause) = match &options.sources[..] {
-        [] => of_run(&rankrun_rundir::find(env, None)?)?,
-        [name] if is_run(name) => of_run(&rankrun_rundir::find(env, Some(name))?)?,
+        [] => of_run(&runs::select_run(env, None)?, env)?,
+        [name] if is_run(name) => of_run(&runs::select_run(env, Some(name))?, env)?,
         sources => (
             format!("From {}:", listed(sources)),
             Some(of_files(sources, env)?),

@@ -85,7 +85,7 @@ impl Bundle {
         let mut known = env.clone();
         job.load().0.group.teach_secrets(&mut self.masker);
         for file in &job.load().0.group.env_files {
-            known.extend(rankrun_config::file::read_env_file(&file.path).unwrap_or_default());
+            known.extend(rankrun_config::file::read_env_file(file, &known).unwrap_or_default());
         }
         let masked = format!("={MASK}");
         let variables = read("env.txt");
@@ -171,8 +171,8 @@ pub fn write(
     env: &Environment,
 ) -> Result<()> {
     let run = match run {
-        Some(_) => Some(rankrun_rundir::find(env, run)?),
-        None => rankrun_rundir::find(env, None).ok(),
+        Some(_) => Some(crate::runs::select_run(env, run)?),
+        None => crate::runs::select_run(env, None).ok(),
     };
     let now = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S");
     let path = path.map_or_else(

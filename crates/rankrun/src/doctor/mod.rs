@@ -81,7 +81,7 @@ fn checks_only(
     JobDraft {
         job,
         group,
-        warnings: Vec::new(),
+        ..JobDraft::default()
     }
 }
 
@@ -113,7 +113,7 @@ fn hardware_only(JobDraft { job, group, .. }: JobDraft) -> JobDraft {
     JobDraft {
         job,
         group,
-        warnings: Vec::new(),
+        ..JobDraft::default()
     }
 }
 

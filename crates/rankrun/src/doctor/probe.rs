@@ -93,7 +93,7 @@ impl Probe {
     /// Its record, which lasts as long as this does. `None` if it passed and another node has it.
     pub fn wait(&mut self) -> Result<Option<(RunDir, Summary)>> {
         let status = self.child.wait()?;
-        let dir = rankrun_rundir::find(&self.env, None).ok();
+        let dir = rankrun_rundir::list(&self.env).pop().map(|run| run.dir);
         match dir.and_then(|dir| Some((dir.clone(), dir.summary().ok()??))) {
             None if !status.success() => {
                 let said = fs::read_to_string(self.folder.path().join("said")).unwrap_or_default();

@@ -28,9 +28,10 @@ fn show_more(path: &Path, shown: &mut u64, out: &mut dyn Write) -> io::Result<()
 /// Gives the job's exit status.
 pub fn until_it_ends(
     scheduler: &dyn Scheduler,
-    Submitted { job_id, mut logs }: Submitted,
+    Submitted { job, mut logs }: Submitted,
     run_dir: &Path,
 ) -> Result<u8> {
+    let job_id = job.id;
     report(format_args!(
         "following job {job_id}; Ctrl-C leaves it running"
     ));

@@ -1,136 +1,221 @@
-//! Hands a job to the scheduler.
+//! Hands jobs to the scheduler, and records them as pending runs.
 
 pub mod follow;
+pub mod pending;
 
-use crate::load::current_dir;
-use crate::snapshot;
+use crate::runs;
 use anyhow::{Context, Result, bail};
-use rankrun_model::spec::{JobDraft, SlurmOption, Template, paths};
-use rankrun_model::{AllocationInfo, Environment, RunInfo, RunState, Submission};
-use rankrun_rundir::RunDir;
+use jiff::Timestamp;
+use pending::PendingJob;
+use rankrun_config::torchrun::Flags;
+use rankrun_model::spec::{JobSpec, SlurmOption};
+use rankrun_model::{Environment, FORMAT};
+use rankrun_rundir::analysis::Run;
 use rankrun_rundir::stored::{Purpose, StoredJob};
-use rankrun_scheduler::{BatchJob, Scheduler, Submitted};
-use rankrun_sys::Ignore;
+use rankrun_rundir::{RunDir, SubmissionRecord};
+use rankrun_scheduler::{BatchJob, BatchSweep, Scheduler, Submitted};
+use rankrun_sys::{Ignore, process};
 use rankrun_text as text;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-/// A job whose run has its id, its time and its directory.
-pub struct PendingJob<'a> {
-    draft: JobDraft,
-    state: RunState,
-    /// It may hold [`BatchJob::JOB_ID`].
-    run_dir: PathBuf,
+pub struct Submitter<'a> {
+    pub scheduler: Box<dyn Scheduler>,
     env: &'a Environment,
+    typed: &'a [SlurmOption],
+    /// The ids of the jobs that must succeed first.
+    after: Vec<String>,
 }
 
-impl<'a> PendingJob<'a> {
-    pub fn new(mut draft: JobDraft, mut state: RunState, env: &'a Environment) -> Result<Self> {
-        let job = &mut draft.job;
-        if !job.hosts.is_empty() {
-            bail!(
-                "the scheduler chooses the hosts of a submitted job; to name them, use --nodelist"
-            );
-        } else if draft.group.container.is_none() && !job.workdir.is_dir() {
-            bail!(
-                "the working directory {} does not exist",
-                job.workdir.display()
-            );
+/// Where a sweep's logs go, and the most of its jobs that may run at once.
+pub type SweepOptions<'a> = Option<(&'a Path, Option<u32>)>;
+
+pub struct Queued {
+    pub submitted: Submitted,
+    pub run_dir: PathBuf,
+}
+
+/// The jobs that stand between `--after RUN` and its success.
+fn jobs_to_await(word: &str, env: &Environment) -> Result<Vec<String>> {
+    let (selected, mut ids) = (runs::select(env, Some(&text::to_path(word)))?, Vec::new());
+    for run in selected
+        .overviews(env)?
+        .iter()
+        .filter(|run| run.exit_code != Some(0))
+    {
+        match RunDir::at(&run.run_dir).submission() {
+            _ if run.state.has_ended() => bail!(
+                "{} has not succeeded; its state is {}",
+                run.title(),
+                run.state.name()
+            ),
+            // The array's id stands for all its tasks, of which there may be thousands.
+            Some(submitted) if matches!(selected, runs::Selected::Sweep(_)) => {
+                ids.extend(submitted.job.id.split('_').next().map(String::from))
+            }
+            Some(submitted) => ids.push(submitted.job.id),
+            None => bail!(
+                "{} was not submitted, so the scheduler cannot wait for it\n  hint: run `rankrun wait {word}` first",
+                run.title()
+            ),
         }
-        let started = jiff::Timestamp::now();
-        let id = rankrun_rundir::new_id(started);
-        let run = RunInfo {
-            uuid: id.clone(),
-            id: id.clone(),
-            dir: PathBuf::new(),
-            started,
-        };
-        let time = rankrun_plan::at_start(&state, &run, "start_time").unwrap_or_default();
-        let code = job
-            .snapshot
-            .is_none()
-            .then(|| rankrun_rundir::code::current(&job.workdir, env))
-            .flatten();
-        state.submission = Some(Submission { id, time, code });
-        let root = rankrun_rundir::root(env);
-        let root = root
-            .map(|root| anyhow::Ok(paths::absolute(&root, &current_dir()?, env)))
-            .transpose()?;
-        if let Some(dir) = job.run_dir.take() {
-            job.run_dir_pattern = Some(Template::text(text::from_os(dir)));
-        } else if job.run_dir_pattern.is_none()
-            && let Some(root) = &root
-            && env.get("RANKRUN_RUNS").is_some_and(|runs| !runs.is_empty())
-        {
-            let mut pattern = Template::text(text::from_os(root.join("")));
-            pattern.push_field("run_id");
-            job.run_dir_pattern = Some(pattern);
-        }
-        let allocation = Some(AllocationInfo {
-            job_id: BatchJob::JOB_ID.into(),
-            span: None,
-        });
-        let asked = rankrun_plan::run_dir(
-            job,
-            &RunState {
-                allocation,
-                ..state.clone()
-            },
-            &run,
-            env,
-        );
-        let run_dir = asked
-            .or(root.map(|root| root.join(run.id.as_str())))
-            .context("there is no home directory; give --run-dir")?;
-        if RunDir::at(&run_dir).holds_a_run() {
-            return Err(rankrun_rundir::Error::Taken(run_dir).into());
-        }
+    }
+    ids.sort();
+    ids.dedup();
+    Ok(ids)
+}
+
+impl<'a> Submitter<'a> {
+    pub fn new(flags: &'a Flags, env: &'a Environment) -> Result<Self> {
+        let after = flags
+            .all("after")
+            .map(|word| jobs_to_await(word, env).context("--after"))
+            .collect::<Result<Vec<_>>>()?
+            .concat();
         Ok(Self {
-            draft,
-            state,
-            run_dir,
+            scheduler: rankrun_scheduler::scheduler(env),
             env,
+            typed: &flags.for_sbatch,
+            after,
         })
     }
 
-    fn with_batch<T>(&self, typed: &[SlurmOption], act: impl FnOnce(&BatchJob) -> T) -> Result<T> {
-        let masker = self.draft.finish().masker(self.env);
-        let (mut stored, secrets) =
-            StoredJob::new(&self.draft.job, &self.draft.group, &self.state, &masker);
-        stored.purpose = Purpose::Submitted;
-        let (job, json) = (&stored.load().0.finish(), serde_json::to_string(&stored)?);
-        Ok(act(&BatchJob {
-            job,
-            json,
-            secrets,
-            run_dir: &self.run_dir,
-            typed,
-        }))
+    fn refuse_unfit(&self, jobs: &[PendingJob]) -> Result<()> {
+        for PendingJob { draft, .. } in jobs {
+            if !draft.job.hosts.is_empty() {
+                bail!(
+                    "the scheduler chooses the hosts of a submitted job; to name them, use --nodelist"
+                );
+            } else if draft.group.container.is_none() && !draft.job.workdir.is_dir() {
+                bail!(
+                    "the working directory {} does not exist",
+                    draft.job.workdir.display()
+                );
+            }
+        }
+        Ok(())
     }
 
-    pub fn script(&self, scheduler: &dyn Scheduler) -> Result<String> {
-        Ok(self.with_batch(&[], |job| scheduler.script(job))??)
+    fn with_batches<T>(
+        &self,
+        jobs: &[PendingJob],
+        act: impl FnOnce(&[BatchJob], &[StoredJob]) -> Result<T>,
+    ) -> Result<T> {
+        let (records, secrets): (Vec<_>, Vec<_>) =
+            jobs.iter().map(|job| job.stored(self.env)).unzip();
+        let specs: Vec<JobSpec> = records
+            .iter()
+            .map(|stored| stored.load().0.finish())
+            .collect();
+        let mut batches = Vec::new();
+        for (((job, spec), stored), secrets) in jobs.iter().zip(&specs).zip(&records).zip(secrets) {
+            let mut carried = stored.clone();
+            carried.purpose = Purpose::Submitted;
+            batches.push(BatchJob {
+                job: spec,
+                json: serde_json::to_string(&carried)?,
+                secrets,
+                run_dir: &job.run_dir,
+                typed: self.typed,
+                after: &self.after,
+            });
+        }
+        act(&batches, &records)
     }
 
-    /// Also gives the run directory. `None` where the options only asked for a test.
+    pub fn scripts(&self, jobs: &[PendingJob], sweep: SweepOptions) -> Result<Vec<String>> {
+        self.refuse_unfit(jobs)?;
+        self.with_batches(jobs, |jobs, _| {
+            Ok(match sweep {
+                Some((log_dir, limit)) => self.scheduler.sweep_scripts(&BatchSweep {
+                    jobs,
+                    limit,
+                    log_dir,
+                })?,
+                None => vec![self.scheduler.script(&jobs[0])?],
+            })
+        })
+    }
+
+    fn record(
+        &self,
+        job: &PendingJob,
+        stored: &StoredJob,
+        submitted: Submitted,
+        time: Timestamp,
+    ) -> Queued {
+        let run_dir = text::to_path(
+            &text::from_os(&job.run_dir).replace(BatchJob::JOB_ID, &submitted.job.id),
+        );
+        let record = SubmissionRecord {
+            format: FORMAT,
+            id: job.id.clone(),
+            name: job.draft.job.name.clone(),
+            time,
+            job: submitted.job.clone(),
+            user: process::user_id(),
+            output: submitted.logs.last().cloned().flatten(),
+            outcome: None,
+        };
+        // The job is in the queue, so its id must be shown whatever else fails.
+        if let Err(error) = RunDir::at(&run_dir).record_submitted(&record, stored, self.env) {
+            rankrun_sys::report(format_args!(
+                "warning: job {} is unknown to rankrun until it starts, since {} cannot be written: {error}",
+                record.job.id,
+                run_dir.display()
+            ));
+        }
+        Queued { submitted, run_dir }
+    }
+
+    /// Adds to `queued` each job that the scheduler has taken, even if it refuses a later one.
     pub fn submit(
-        mut self,
-        scheduler: &dyn Scheduler,
-        typed: &[SlurmOption],
-    ) -> Result<Option<(Submitted, PathBuf)>> {
-        let copy = snapshot::take(&self.draft.job, &mut self.state, self.env)?;
-        let submitted = self.with_batch(typed, |job| scheduler.submit(job))?;
-        if matches!(
-            submitted,
-            Ok(None) | Err(rankrun_scheduler::Error::Refused(_))
-        ) {
-            if let Some(copy) = copy {
+        &self,
+        mut jobs: Vec<PendingJob>,
+        sweep: SweepOptions,
+        time: Timestamp,
+        queued: &mut Vec<Queued>,
+    ) -> Result<()> {
+        self.refuse_unfit(&jobs)?;
+        // A job that has left the queue no longer holds its run directory.
+        let holders = jobs
+            .iter()
+            .map(|job| RunDir::at(&job.run_dir))
+            .filter(runs::Queue::may_hold);
+        runs::Queue::new(self.env).update(&mut Vec::from_iter(
+            holders.map(|dir| Run::brief(dir, process::host_name())),
+        ));
+        jobs.iter()
+            .try_for_each(|job| RunDir::at(&job.run_dir).vacate_for(&job.id))?;
+        let copies = pending::take_snapshots(&mut jobs, self.env)?;
+        let outcome = self.with_batches(&jobs, |batches, records| {
+            let mut note = |position: usize, submitted| {
+                queued.push(self.record(&jobs[position], &records[position], submitted, time))
+            };
+            Ok(match sweep {
+                Some((log_dir, limit)) => self.scheduler.submit_sweep(
+                    &BatchSweep {
+                        jobs: batches,
+                        limit,
+                        log_dir,
+                    },
+                    &mut note,
+                ),
+                None => self
+                    .scheduler
+                    .submit(&batches[0])
+                    .map(|taken| taken.into_iter().for_each(|submitted| note(0, submitted))),
+            })
+        })?;
+        if queued.is_empty()
+            && matches!(outcome, Ok(()) | Err(rankrun_scheduler::Error::Refused(_)))
+        {
+            for copy in copies {
                 std::fs::remove_dir_all(copy).ignore("removing the unused snapshot");
             }
-            std::fs::remove_dir(&self.run_dir).ignore("removing the unused run directory");
+            for job in jobs {
+                std::fs::remove_dir(job.run_dir).ignore("removing the unused run directory");
+            }
         }
-        Ok(submitted?.map(|job| {
-            let run_dir = text::from_os(&self.run_dir).replace(BatchJob::JOB_ID, &job.job_id);
-            (job, text::to_path(&run_dir))
-        }))
+        Ok(outcome?)
     }
 }

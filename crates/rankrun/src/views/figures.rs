@@ -86,6 +86,23 @@ pub fn time_left(status: &Status) -> Option<String> {
     }
 }
 
+/// Why a pending run waits, and until when.
+pub fn waiting(waiting: &rankrun_model::Waiting) -> String {
+    let reason = waiting.reason.as_ref().map(|reason| format!(" ({reason})"));
+    reason.unwrap_or_default()
+        + &waiting
+            .expected_start
+            .map(|start| format!(", expected to start at {}", local_time(start)))
+            .unwrap_or_default()
+}
+
+pub fn breakpoint(at: &rankrun_rundir::analysis::Breakpoint) -> String {
+    format!(
+        "rank {0} waits in {1}; `rankrun attach --rank {0}` debugs it",
+        at.rank, at.place
+    )
+}
+
 /// As in `16 ranks on 2 nodes: 15 running, 1 failed`.
 pub fn size(status: &Status) -> String {
     let nodes = status
@@ -144,7 +161,7 @@ fn percent(value: Option<f64>) -> String {
 }
 
 /// Leaves out the columns that have no value in any row.
-fn without_empty_columns<const N: usize>(
+pub fn without_empty_columns<const N: usize>(
     heading: [&str; N],
     rows: Vec<[String; N]>,
 ) -> Vec<Vec<String>> {

@@ -12,7 +12,9 @@ const FLAGS_SHOWN: usize = 10;
 fn state(status: &Status) -> String {
     let colour = match status.state {
         RunPhase::Running | RunPhase::Succeeded => Colour::Green,
-        RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => Colour::Yellow,
+        RunPhase::Pending | RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => {
+            Colour::Yellow
+        }
         RunPhase::Lost | RunPhase::Failed => Colour::Red,
     };
     let (name, took) = (
@@ -21,6 +23,14 @@ fn state(status: &Status) -> String {
     );
     let silence = figures::age(status.until, jiff::Timestamp::now());
     match (status.state, status.exit_code) {
+        (RunPhase::Pending, _) => {
+            name + &status
+                .queue
+                .as_ref()
+                .map(figures::waiting)
+                .unwrap_or_default()
+        }
+        (_, code) if !status.has_begun => format!("{name}, exit status {}", code.unwrap_or(0)),
         (RunPhase::Running, _) => format!("{name} for {took}"),
         (RunPhase::Held, _) => format!(
             "{name} for another {}; `rankrun restart` runs it again",
@@ -51,7 +61,14 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
         .as_ref()
         .map(|id| format!(", as Slurm job {id}"))
         .unwrap_or_default();
-    line("started", figures::local_time(status.started) + &job);
+    line(
+        if status.has_begun {
+            "started"
+        } else {
+            "queued"
+        },
+        figures::local_time(status.started) + &job,
+    );
     if let Some(attempt) = status.attempt {
         line(
             "attempt",
@@ -65,7 +82,12 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
             },
         );
     }
-    line("size", figures::size(status));
+    if status.has_begun {
+        line("size", figures::size(status));
+    }
+    for at in status.breakpoints.iter().take(FLAGS_SHOWN) {
+        line("paused", figures::breakpoint(at));
+    }
     for (role, label) in [("member", "nodes"), ("idle", "idle"), ("lost", "lost")] {
         let hosts: Vec<&String> = status
             .nodes

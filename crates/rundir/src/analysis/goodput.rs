@@ -200,6 +200,7 @@ mod tests {
         AttemptHistory {
             checkpoint: None,
             stragglers: Vec::new(),
+            breakpoints: Default::default(),
             bad_loss: None,
             number: Attempt(number),
             started: at(from),

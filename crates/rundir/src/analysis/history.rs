@@ -17,6 +17,7 @@ pub struct History {
     pub attempts: Vec<AttemptHistory>,
     /// Each host that has joined, and why it was lost if it was.
     pub hosts: BTreeMap<String, Option<String>>,
+    pub access: BTreeMap<rankrun_model::NodeId, rankrun_model::NodeAccess>,
     /// Hosts that have stopped answering, with the time at which that was noticed.
     pub unreachable: BTreeMap<String, Timestamp>,
     /// Of the latest checks.
@@ -42,6 +43,7 @@ pub struct AttemptHistory {
     pub checkpoint: Option<String>,
     pub pids: BTreeMap<Rank, u32>,
     pub stragglers: Vec<Straggler>,
+    pub breakpoints: BTreeMap<Rank, String>,
     /// The first loss that was not finite, with its step.
     pub bad_loss: Option<(Option<u64>, String)>,
     /// With whether rankrun had told the rank to stop.
@@ -91,6 +93,7 @@ impl History {
         Event {
             time,
             attempt: number,
+            node,
             host,
             kind,
             ..
@@ -135,7 +138,10 @@ impl History {
                     .iter_mut()
                     .for_each(|attempt| attempt.ended = attempt.ended.or(previous));
             }
-            (EventKind::NodeJoined { .. }, _) => self.hosts.extend(host.map(|host| (host, None))),
+            (EventKind::NodeJoined { access, .. }, _) => {
+                self.access.extend(node.zip(access));
+                self.hosts.extend(host.map(|host| (host, None)));
+            }
             (EventKind::NodeLost { reason }, _) => {
                 notice(format!("lost: {reason}"));
                 self.hosts.extend(host.map(|host| (host, Some(reason))));
@@ -174,6 +180,7 @@ impl History {
                     members,
                     pids: BTreeMap::new(),
                     stragglers: Vec::new(),
+                    breakpoints: BTreeMap::new(),
                     bad_loss: None,
                     exits: BTreeMap::new(),
                 })
@@ -187,7 +194,14 @@ impl History {
             (EventKind::BadLoss { step, loss, .. }, Some(attempt)) => {
                 attempt.bad_loss = Some((step, loss))
             }
+            (EventKind::Breakpoint { rank, place }, Some(attempt)) => {
+                match place {
+                    Some(place) => attempt.breakpoints.insert(rank, place),
+                    None => attempt.breakpoints.remove(&rank),
+                };
+            }
             (EventKind::RankExited(exit), Some(attempt)) => {
+                attempt.breakpoints.remove(&exit.rank);
                 attempt
                     .exits
                     .insert(exit.rank, (exit.status, exit.signalled));

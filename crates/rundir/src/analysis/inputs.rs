@@ -3,8 +3,8 @@
 use crate::RunDir;
 use crate::analysis::Run;
 use crate::stored::StoredJob;
+use rankrun_model::Attempt;
 use rankrun_model::hardware::Placement;
-use rankrun_model::{Attempt, EventKind};
 use rankrun_text as text;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -94,10 +94,11 @@ fn flatten(path: &str, value: &Value, entries: &mut Entries) {
             Ok(span) => text::duration(span),
             Err(_) => {
                 let own = map.iter().filter(|(key, name)| {
-                    *key != "name"
-                        || !name
-                            .as_str()
-                            .is_some_and(|name| !path.is_empty() && path.ends_with(name))
+                    *key != "origin"
+                        && (*key != "name"
+                            || !name
+                                .as_str()
+                                .is_some_and(|name| !path.is_empty() && path.ends_with(name)))
                 });
                 return own.for_each(|(key, item)| flatten(&below(key), item, entries));
             }
@@ -121,6 +122,7 @@ fn all_keys(stored: &StoredJob) -> Entries {
     let mut json = serde_json::to_value(stored).unwrap_or_default()["job"].take();
     json["command"]["words"].take();
     json["arguments"].take();
+    json["source"].take();
     let mut entries = Entries::from([("command".into(), text::shell_line(&words))]);
     flatten("", &json, &mut entries);
     // A hook is stored as it was written, with any secret that follows a flag.
@@ -142,6 +144,25 @@ impl Run {
         keys
     }
 
+    /// The settings, as recorded. `overridden` leaves out those that have the job file's own value.
+    pub fn settings(&self, overridden: bool) -> Entries {
+        let (settings, masker) = (
+            self.job.group.settings.iter(),
+            rankrun_model::secrets::Masker::default(),
+        );
+        let chosen = settings.filter(|setting| {
+            !overridden || setting.source != rankrun_model::spec::SettingSource::File
+        });
+        chosen
+            .map(|setting| {
+                (
+                    setting.name.clone(),
+                    masker.variable(&setting.name, &setting.value.to_string()),
+                )
+            })
+            .collect()
+    }
+
     /// As recorded, so without secrets.
     pub fn variables(&self) -> Entries {
         let recorded = fs::read(self.dir.path().join("env.txt")).unwrap_or_default();
@@ -156,8 +177,7 @@ impl Run {
     /// With placeholders for the run's own directory and id.
     fn comparable_variables(&self) -> Entries {
         let mut variables = self.variables();
-        let first = self.dir.events().ok().and_then(|mut events| events.next());
-        if let Some(EventKind::RunStarted { run, .. }) = first.map(|event| event.kind) {
+        if let Some(run) = self.dir.first_start() {
             for value in variables.values_mut() {
                 *value = value
                     .replace(&rankrun_text::from_os(&run.dir), "{run_dir}")

@@ -21,5 +21,6 @@ pub use progress::Reading;
 pub use recovery::recovery;
 pub use run::{Run, Sources};
 pub use status::{
-    Anomaly, AnomalyKind, GpuStatus, NodeStatus, Progress, RankStatus, RunPhase, Status,
+    Anomaly, AnomalyKind, Breakpoint, GpuStatus, NodeStatus, Progress, RankStatus, RunPhase,
+    Status, any_number,
 };

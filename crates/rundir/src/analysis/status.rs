@@ -20,7 +20,15 @@ pub struct Status {
     pub state: RunPhase,
     pub exit_code: Option<u8>,
     pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submitted: Option<Timestamp>,
+    /// Only while it is pending.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<rankrun_model::Waiting>,
+    /// Until it has begun, when it was submitted.
     pub started: Timestamp,
+    #[serde(skip)]
+    pub has_begun: bool,
     /// Now; or the run's end; or the last sign of life of a launcher that has gone.
     pub until: Timestamp,
     pub seconds: f64,
@@ -36,6 +44,9 @@ pub struct Status {
     /// The name of the latest that the run has saved or was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// The ranks that wait for `rankrun attach`, each with its place in the code.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub breakpoints: Vec<Breakpoint>,
     pub progress: Option<Progress>,
     pub allocation_seconds_left: Option<f64>,
     pub flags: Vec<Anomaly>,
@@ -48,6 +59,13 @@ pub struct Status {
     /// Of all attempts, in order.
     #[serde(skip)]
     pub readings: Vec<Reading>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Breakpoint {
+    pub rank: u32,
+    #[serde(rename = "where")]
+    pub place: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -123,7 +141,7 @@ pub struct RankStatus {
 }
 
 /// JSON has no NaN and no infinity, so they go as text.
-fn any_number<S: Serializer>(number: &Option<f64>, serializer: S) -> Result<S::Ok, S::Error> {
+pub fn any_number<S: Serializer>(number: &Option<f64>, serializer: S) -> Result<S::Ok, S::Error> {
     match number {
         Some(number) if !number.is_finite() => {
             number.to_string().to_lowercase().serialize(serializer)
@@ -176,6 +194,8 @@ pub struct Anomaly {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunPhase {
+    /// It waits in a queue, or for its turn in a sweep.
+    Pending,
     Running,
     /// It has failed, and keeps its nodes until `rankrun restart`.
     Held,
@@ -189,6 +209,17 @@ pub enum RunPhase {
 }
 
 impl RunPhase {
+    pub const NAMES: [&str; 8] = [
+        "pending",
+        "running",
+        "held",
+        "unconfirmed",
+        "lost",
+        "succeeded",
+        "failed",
+        "stopped",
+    ];
+
     pub fn of(
         liveness: Liveness,
         is_locked: bool,
@@ -207,15 +238,11 @@ impl RunPhase {
     }
 
     pub fn name(self) -> &'static str {
-        [
-            "running",
-            "held",
-            "unconfirmed",
-            "lost",
-            "succeeded",
-            "failed",
-            "stopped",
-        ][self as usize]
+        Self::NAMES[self as usize]
+    }
+
+    pub fn has_ended(self) -> bool {
+        self != Self::Pending && !self.goes_on()
     }
 
     pub fn goes_on(self) -> bool {

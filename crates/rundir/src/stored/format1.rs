@@ -32,7 +32,13 @@ structs! {
         caches: Option<Caches>, snapshot: Option<Snapshot>, dirs: Dirs, hooks: Hooks, allow_failure: bool,
         wrap: Option<Wrap>, container: Option<Container>, slurm: Vec<SlurmOption>, srun: Vec<SlurmOption>,
         allocation: Option<Allocation>, submission: Option<Submission>,
+        #[serde(skip_serializing_if = "Option::is_none")] source: Option<Source>,
     }
+    Source for spec::JobSource {
+        file: String, cwd: String, texts: BTreeMap<String, String>, variables: BTreeMap<String, String>,
+        sets: Vec<String>, elsewhere: bool,
+    }
+    Origin for spec::Origin { file: String, line: u32, keeps_lines: bool }
     Snapshot { to: String, exclude: Vec<String>, include: Vec<String>, taken: Option<TakenSnapshot> }
     Container {
         image: String, mounts: Vec<Mount>, runtime: Option<Runtime>, options: Vec<String>, workdir: String,
@@ -75,6 +81,7 @@ structs! {
         #[serde(skip_serializing_if = "Option::is_none")] node_timeout: Option<Duration>,
         #[serde(skip_serializing_if = "Option::is_none")]
         hold: Option<Duration>,
+        #[serde(skip_serializing_if = "Option::is_none")] breakpoint_timeout: Option<Duration>,
     }
     Checkpoints for spec::Checkpoints {
         dir: Template,
@@ -120,12 +127,17 @@ structs! {
         signals_to_handle: String = "SIGTERM,SIGINT,SIGHUP,SIGQUIT".into(), store: StoreOwner,
     }
     Setting for spec::Setting { name: String, value: Template, source: SettingSource }
-    EnvFile for spec::EnvFile { path: String, values: BTreeMap<String, String> }
+    EnvFile for spec::EnvFile {
+        path: String, values: BTreeMap<String, String>, #[serde(skip_serializing_if = "std::ops::Not::not")] expand: bool,
+    }
     EnvRule for spec::EnvRule {
         name: String, unset: bool, value: Option<Template>, default: Option<Template>, prepend: Vec<Template>,
         append: Vec<Template>,
     }
-    Setup for spec::Setup { action: SetupAction, timeout: Duration = seconds(3600) }
+    Setup for spec::Setup {
+        action: SetupAction, timeout: Duration = seconds(3600),
+        #[serde(skip_serializing_if = "Option::is_none")] origin: Option<Origin>,
+    }
     Limit for spec::Limit { resource: String, value: LimitValue }
     Uv for spec::Uv { project: String, sync: Option<Vec<String>>, optional: bool }
     Caches for spec::Caches { root: Template, recreate: bool, except: Vec<String> }
@@ -133,7 +145,7 @@ structs! {
     Hooks for spec::Hooks { once: Vec<Script>, before: Vec<Script>, on_failure: Vec<Script>, after: Vec<Script> }
     Script for spec::Script {
         name: String, run: String, epilogue: String, timeout: Duration = seconds(3600), each_attempt: bool,
-        sets_outcome: bool,
+        sets_outcome: bool, #[serde(skip_serializing_if = "Option::is_none")] origin: Option<Origin>,
     }
     Wrap for spec::Wrap { ranks: Vec<RankChoice>, with: Vec<Template> }
     Mount for spec::Mount { source: String, target: String, read_only: bool }

@@ -34,7 +34,7 @@ macro_rules! migration {
                 is_detached: false,
                 containers: prepared.flatten().map(|it| (group.torch.role.clone(), it)).into_iter().collect(),
             };
-            (JobDraft { job, group, warnings: Vec::new() }, state)
+            (JobDraft { job, group, ..JobDraft::default() }, state)
         }
 
         pub fn store(job: &JobSpec, group: &GroupSpec, state: &RunState) -> format1::Job {
@@ -53,7 +53,7 @@ macro_rules! migration {
 }
 
 migration! {
-    job: name, file, workdir, run_dir, run_dir_pattern, hosts, forward_env, deadline, webhook, slurm;
+    job: name, file, workdir, run_dir, run_dir_pattern, hosts, forward_env, deadline, webhook, slurm, source;
     group: command, arguments, nodes, procs_per_node, procs_variable, network, launcher, restart, checkpoints,
         signatures, preload, stop, logs, bind, checks, monitor, metrics, golden, torch, settings,
         env_files, env, presets, setup, caches, dirs, hooks, allow_failure, wrap, srun;

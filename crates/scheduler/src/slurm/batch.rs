@@ -10,11 +10,14 @@ use std::path::Path;
 /// No line of a job's JSON can equal this.
 const END: &str = "RANKRUN_JOB";
 
-pub fn assume(job: &JobSpec) -> AssumedAllocation {
+pub fn assume(job: &JobSpec, env: &Environment) -> AssumedAllocation {
     AssumedAllocation {
         nodes: SlurmOption::value_in(&job.slurm, "nodes").and_then(|count| count.parse().ok()),
         seconds: SlurmOption::value_in(&job.slurm, "time").and_then(seconds),
-        gpus_per_node: gpus_per_node(job),
+        gpus_per_node: job
+            .groups
+            .first()
+            .and_then(|group| super::gpus::per_node(&job.slurm, group.nodes, env)),
     }
 }
 
@@ -37,23 +40,6 @@ fn seconds(time: &str) -> Option<i64> {
             .sum(),
     )
     .filter(|length| *length > 0)
-}
-
-/// From `gpus-per-node: [TYPE:]N` or `gres: gpu[:TYPE]:N`.
-pub fn gpus_per_node(job: &JobSpec) -> Option<u32> {
-    let in_gres = || {
-        SlurmOption::value_in(&job.slurm, "gres")?
-            .split(',')
-            .find(|gres| gres.starts_with("gpu:"))
-    };
-    let count = SlurmOption::value_in(&job.slurm, "gpus-per-node")
-        .or_else(in_gres)?
-        .rsplit(':')
-        .next()?;
-    count
-        .parse()
-        .ok()
-        .filter(|count| (1..=rankrun_model::spec::ProcCount::MOST).contains(count))
 }
 
 /// The options of the `#SBATCH` lines: rankrun's own, unless the job gives them.
@@ -153,19 +139,31 @@ fn directive(option: &SlurmOption) -> Result<String, Error> {
     })
 }
 
-/// The script carries the job with it, so that it runs what was submitted.
-pub fn script(options: &[SlurmOption], rankrun: &Path, job_json: &str) -> Result<String, Error> {
+/// The script carries its job with it, so that it runs what was submitted. Several are the tasks of an array.
+pub fn script(options: &[SlurmOption], rankrun: &Path, jobs: &[&str]) -> Result<String, Error> {
     let directives: String = options.iter().map(directive).collect::<Result<_, _>>()?;
     let rankrun = text::shell_line(&[rankrun]);
-    Ok(format!(
-        "#!/bin/sh\n{directives}\nexec {rankrun} run - <<'{END}'\n{job_json}\n{END}\n"
-    ))
+    let run = |json: &str| format!("exec {rankrun} run - <<'{END}'\n{json}\n{END}\n");
+    let body = match jobs {
+        [only] => run(only),
+        tasks => {
+            let cases: String = (0..)
+                .zip(tasks)
+                .map(|(task, json): (u32, _)| format!("{task}) {};;\n", run(json)))
+                .collect();
+            format!("case $SLURM_ARRAY_TASK_ID in\n{cases}esac\n")
+        }
+    };
+    Ok(format!("#!/bin/sh\n{directives}\n{body}"))
 }
 
 /// The path that an `--output` pattern stands for. `None` where only the running job knows.
 pub fn log_path(pattern: &str, job_id: &str, name: &str, user: &str) -> Option<String> {
     let mut path = String::new();
     let mut rest = pattern;
+    let (id, task) = job_id
+        .split_once('_')
+        .map_or((job_id, None), |(array, task)| (array, Some(task)));
     while let Some((before, after)) = rest.split_once('%') {
         let code = after.trim_start_matches(|c: char| c.is_ascii_digit());
         let width: usize = after[..after.len() - code.len()]
@@ -174,7 +172,9 @@ pub fn log_path(pattern: &str, job_id: &str, name: &str, user: &str) -> Option<S
             .min(10);
         path += before;
         match code.chars().next()? {
-            'j' | 'A' => path += &format!("{job_id:0>width$}"),
+            'j' if task.is_none() => path += &format!("{id:0>width$}"),
+            'A' => path += &format!("{id:0>width$}"),
+            'a' => path += &format!("{:0>width$}", task?),
             'x' => path += name,
             'u' => path += user,
             '%' => path += "%",

@@ -27,6 +27,14 @@ pub struct SlurmJob {
     pub requeues: u32,
 }
 
+/// Without the user's defaults for Slurm's clients, which would filter or reformat an answer.
+pub fn for_queries(env: &Environment) -> Environment {
+    let mut env = env.clone();
+    env.retain(|name, _| !rankrun_text::matches_any(&["SQUEUE_*", "SINFO_*", "SCANCEL_*"], name));
+    env.insert("SLURM_TIME_FORMAT".into(), "%s".into());
+    env
+}
+
 impl SlurmJob {
     /// The job that a process with this environment is in.
     pub fn of(env: &Environment) -> Option<Self> {
@@ -42,13 +50,10 @@ impl SlurmJob {
     }
 
     pub fn with_id(id: &str, env: &Environment) -> Self {
-        let mut env = env.clone();
-        env.retain(|name, _| !name.starts_with("SQUEUE_") && !name.starts_with("SINFO_"));
-        env.insert("SLURM_TIME_FORMAT".into(), "%s".into());
         Self {
             id: id.into(),
             exact_id: id.into(),
-            env,
+            env: for_queries(env),
             requeues: 0,
         }
     }

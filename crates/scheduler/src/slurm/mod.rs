@@ -2,7 +2,9 @@
 
 mod agents;
 mod allocation;
+mod arrays;
 mod batch;
+mod gpus;
 mod job;
 mod launch_mode;
 mod mpi;
@@ -10,7 +12,9 @@ mod own_step;
 mod placement;
 mod pyxis;
 mod queue;
+mod sbatch;
 mod site;
+mod squeue;
 mod srun;
 mod status;
 pub(crate) mod variables;

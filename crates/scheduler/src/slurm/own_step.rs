@@ -36,6 +36,7 @@ const PLAIN_PARENTS: &[&str] = &[
     "micromamba",
     "pixi",
     "python*",
+    "rankrun",
     "sh",
     "tcsh",
     "timeout",

@@ -1,173 +1,212 @@
-//! Submits jobs with `sbatch`, and asks what has become of them.
+//! Slurm as a queue: submitting jobs, asking what has become of them, and reaching into them.
 
-use super::job::SlurmJob;
-use super::status::Status;
-use super::{batch, variables};
+use super::job::{QUERY_TIMEOUT, SlurmJob, for_queries};
+use super::sbatch::Batch;
+use super::site::Site;
+use super::{arrays, batch, squeue, srun, variables};
 use crate::error::Error;
-use crate::queue::{AssumedAllocation, BatchJob, JobStatus, Scheduler, Submitted};
-use rankrun_model::spec::{JobSpec, SlurmOption, paths};
-use rankrun_model::{Environment, Signal, exit_code};
-use rankrun_sys::{Ignore, command};
+use crate::queue::{
+    AssumedAllocation, BatchJob, BatchSweep, JobStatus, QueueState, Scheduler, Submitted,
+};
+use rankrun_model::spec::JobSpec;
+use rankrun_model::{Environment, QueuedJob};
+use rankrun_sys::{command, process};
 use rankrun_text as text;
-use std::io::Write;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashMap};
+use std::process::Command;
+use std::sync::OnceLock;
 use std::time::Duration;
+
+/// Slurm's default `MaxArraySize`.
+const LARGEST_ARRAY: usize = 1001;
 
 pub struct Slurm {
     env: Environment,
-}
-
-struct Batch {
-    script: String,
-    options: Vec<SlurmOption>,
-    /// The caller's environment with the job's secrets, which the script must not hold.
-    env: Environment,
-}
-
-impl Batch {
-    fn new(job: &BatchJob, caller: &Environment) -> Result<Self, Error> {
-        let output = format!(
-            "{}/slurm.out",
-            text::from_os(job.run_dir)
-                .replace('%', "%%")
-                .replace(BatchJob::JOB_ID, "%j")
-        );
-        let (mut options, mut env) = (batch::options(job.job, &output), caller.clone());
-        batch::export_secrets(&mut options, &mut env, job.secrets.clone());
-        variables::leave_job(&mut env);
-        let rankrun =
-            std::env::current_exe().map_err(Error::io("cannot find the rankrun binary"))?;
-        Ok(Self {
-            script: batch::script(&options, &rankrun, &job.json)?,
-            options,
-            env,
-        })
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.options.iter().any(|option| option.name == name)
-    }
-
-    /// The files of stdout and stderr, where they can be told before the job runs.
-    fn log_files(&self, job_id: &str) -> Vec<PathBuf> {
-        let option = |name| SlurmOption::value_in(&self.options, name);
-        let user = self
-            .env
-            .get("USER")
-            .or(self.env.get("LOGNAME"))
-            .map_or("", String::as_str);
-        let file = |(variable, name)| {
-            let pattern = self
-                .env
-                .get(variable)
-                .map(String::as_str)
-                .or(option(name))?;
-            let path = batch::log_path(pattern, job_id, option("job-name")?, user);
-            // The folder may be known although the file's name is not.
-            let folder = || {
-                Some(
-                    batch::log_path(
-                        &text::from_os(paths::directory_of(pattern)),
-                        job_id,
-                        option("job-name")?,
-                        user,
-                    )? + "/%",
-                )
-            };
-            Some(paths::absolute(
-                &text::to_path(&path.or_else(folder)?),
-                &text::to_path(option("chdir")?),
-                &Environment::new(),
-            ))
-        };
-        [("SBATCH_OUTPUT", "output"), ("SBATCH_ERROR", "error")]
-            .into_iter()
-            .filter_map(file)
-            .collect()
-    }
-
-    fn log_folders(&self, job_id: &str) -> Vec<PathBuf> {
-        self.log_files(job_id)
-            .iter()
-            .filter_map(|file| Some(file.parent()?.into()))
-            .collect()
-    }
-
-    /// Slurm fails a job in silence if the folder of its log is missing.
-    fn create_log_folders(&self, job_id: &str) -> Result<(), Error> {
-        self.log_folders(job_id).iter().try_for_each(|folder| {
-            rankrun_sys::files::create_dirs(folder).map_err(Error::io(format!(
-                "cannot create the log folder {}",
-                folder.display()
-            )))
-        })
-    }
+    site: OnceLock<Site>,
 }
 
 impl Slurm {
     pub fn new(env: &Environment) -> Self {
-        Self { env: env.clone() }
+        Self {
+            env: env.clone(),
+            site: OnceLock::new(),
+        }
     }
+
+    fn site(&self) -> &Site {
+        self.site.get_or_init(|| Site::configured(&self.env))
+    }
+
+    fn submitted(&self, batch: &Batch, id: String, other_cluster: Option<String>) -> Submitted {
+        let asked_from = other_cluster.is_none().then(process::host_name);
+        Submitted {
+            logs: batch.logs(&id),
+            job: QueuedJob {
+                id,
+                cluster: other_cluster.or_else(|| self.site().cluster.clone()),
+                asked_from,
+            },
+        }
+    }
+
+    /// The key is `None` for this host's own cluster.
+    fn by_cluster<'a>(
+        &self,
+        jobs: &'a [QueuedJob],
+    ) -> BTreeMap<Option<&'a str>, Vec<&'a QueuedJob>> {
+        let (host, mut clusters) = (Some(process::host_name()), BTreeMap::<_, Vec<_>>::new());
+        for job in jobs {
+            let is_here = job.asked_from == host || job.cluster == self.site().cluster;
+            clusters
+                .entry(job.cluster.as_deref().filter(|_| !is_here))
+                .or_default()
+                .push(job);
+        }
+        clusters
+    }
+
+    fn parts(&self, sweep: &BatchSweep) -> Vec<arrays::Part> {
+        arrays::parts(
+            sweep,
+            self.site().largest_array.unwrap_or(LARGEST_ARRAY),
+            &self.env,
+        )
+    }
+}
+
+fn jobs_of<'a>(part: &arrays::Part, sweep: &'a BatchSweep) -> Vec<&'a str> {
+    part.jobs
+        .iter()
+        .map(|position| sweep.jobs[*position].json.as_str())
+        .collect()
+}
+
+/// Writes the tasks of one array as `7_[0-3]`, which scancel sends as one request.
+fn folded(jobs: &[&QueuedJob]) -> Vec<String> {
+    let (mut words, mut arrays) = (Vec::new(), BTreeMap::<_, Vec<u32>>::new());
+    for job in jobs {
+        match job.id.split_once('_') {
+            Some((array, task)) => arrays.entry(array).or_default().extend(task.parse::<u32>()),
+            None => words.push(job.id.clone()),
+        }
+    }
+    words.extend(
+        arrays
+            .into_iter()
+            .map(|(array, tasks)| format!("{array}_[{}]", text::ranges(tasks))),
+    );
+    words
 }
 
 impl Scheduler for Slurm {
     fn script(&self, job: &BatchJob) -> Result<String, Error> {
-        Ok(Batch::new(job, &self.env)?.script)
+        Batch::of_one(job, &self.env).script(&[&job.json])
     }
 
     fn submit(&self, job: &BatchJob) -> Result<Option<Submitted>, Error> {
-        let batch = Batch::new(job, &self.env)?;
-        let needs_id = batch.log_folders("1") != batch.log_folders("2");
-        let mut argv = vec!["sbatch".to_owned(), "--parsable".into()];
-        // On the command line they outdo the `SBATCH_*` variables.
-        let is_typed =
-            |option: &&SlurmOption| job.typed.iter().any(|word| word.name == option.name);
-        argv.extend(
-            batch
-                .options
-                .iter()
-                .filter(is_typed)
-                .map(ToString::to_string),
-        );
-        if needs_id {
-            argv.push("--hold".into());
-        } else {
-            batch.create_log_folders("1")?;
-        }
-        let reply = command::ask(&argv, &batch.env, &batch.script).map_err(Error::io(
-            "cannot run sbatch; submit from a host that has Slurm",
-        ))?;
-        if !reply.stderr.is_empty() {
-            writeln!(std::io::stderr(), "{}", reply.stderr).ignore("showing what sbatch said");
-        }
-        let said = text::decode(&reply.stdout);
-        let mut ids = said
-            .lines()
-            .filter_map(|line| line.trim().split(';').next());
-        let Some(job_id) = ids.rfind(|id| reply.succeeded && id.parse::<u64>().is_ok()) else {
-            return if reply.succeeded && batch.has("test-only") {
-                Ok(None)
-            } else {
-                Err(Error::Refused("Slurm"))
+        let batch = Batch::of_one(job, &self.env);
+        Ok(batch
+            .submit(&[&job.json])?
+            .map(|(id, cluster)| self.submitted(&batch, id, cluster)))
+    }
+
+    fn sweep_scripts(&self, sweep: &BatchSweep) -> Result<Vec<String>, Error> {
+        self.parts(sweep)
+            .iter()
+            .map(|part| part.batch.script(&jobs_of(part, sweep)))
+            .collect()
+    }
+
+    fn submit_sweep(
+        &self,
+        sweep: &BatchSweep,
+        submitted: &mut dyn FnMut(usize, Submitted),
+    ) -> Result<(), Error> {
+        let mut ids = Vec::<String>::new();
+        for mut part in self.parts(sweep) {
+            if let Some(earlier) = part.follows {
+                part.batch.depend_on(format!("afterany:{}", ids[earlier]));
+            }
+            let Some((id, cluster)) = part.batch.submit(&jobs_of(&part, sweep))? else {
+                return Ok(());
             };
-        };
-        if needs_id {
-            batch
-                .create_log_folders(job_id)
-                .inspect_err(|_| drop(self.cancel(job_id)))?;
-            if !batch.has("hold")
-                && command::answer(&["scontrol", "release", job_id], &batch.env).is_none()
-            {
-                return Err(Error::Command(format!(
-                    "job {job_id} is submitted but still held; run `scontrol release {job_id}`"
-                )));
+            for (task, position) in part.jobs.iter().enumerate() {
+                let own = if part.jobs.len() > 1 {
+                    format!("{id}_{task}")
+                } else {
+                    id.clone()
+                };
+                submitted(*position, self.submitted(&part.batch, own, cluster.clone()));
+            }
+            ids.push(id);
+        }
+        Ok(())
+    }
+
+    fn states(&self, jobs: &[QueuedJob], user: u32) -> HashMap<QueuedJob, QueueState> {
+        let mut states = HashMap::new();
+        for (cluster, jobs) in self.by_cluster(jobs) {
+            if let Some(listed) = squeue::of_user(user, cluster, &self.env) {
+                states.extend(jobs.into_iter().map(|job| {
+                    (
+                        job.clone(),
+                        listed
+                            .get(&job.id)
+                            .cloned()
+                            .unwrap_or(QueueState::Forgotten),
+                    )
+                }));
             }
         }
-        let known = |file: PathBuf| Some(file).filter(|file| !file.ends_with("%"));
-        Ok(Some(Submitted {
-            job_id: job_id.into(),
-            logs: batch.log_files(job_id).into_iter().map(known).collect(),
-        }))
+        states
+    }
+
+    fn cancel(&self, jobs: &[QueuedJob]) -> Result<(), Error> {
+        for (cluster, jobs) in self.by_cluster(jobs) {
+            let mut argv = vec!["scancel".to_owned()];
+            argv.extend(cluster.map(|name| format!("--clusters={name}")));
+            argv.extend(folded(&jobs));
+            let reply = command::ask(&argv, &for_queries(&self.env), "")
+                .map_err(Error::io("cannot run scancel"))?;
+            if !reply.succeeded {
+                return Err(Error::Command(reply.stderr));
+            }
+        }
+        Ok(())
+    }
+
+    fn command_in(
+        &self,
+        job_id: &str,
+        nodes: &[String],
+        words: &[String],
+        on_terminal: bool,
+    ) -> Option<Command> {
+        let resources = SlurmJob::with_id(job_id, &self.env)
+            .status_blocking(QUERY_TIMEOUT)?
+            .resources?;
+        // Slurm knows most nodes without their domain.
+        let known = |node: &String| {
+            [node.as_str(), node.split('.').next()?]
+                .into_iter()
+                .find(|name| resources.gpus.contains_key(*name))
+                .map(String::from)
+        };
+        let nodes: Vec<_> = nodes.iter().map(known).collect::<Option<_>>()?;
+        let mut env = self.env.clone();
+        variables::leave_job(&mut env);
+        let mut options = srun::one_task_on_each(&nodes, &env);
+        options.extend([
+            format!("--jobid={job_id}"),
+            "--job-name=rankrun-exec".into(),
+            "--chdir=/".into(),
+            "--quiet".into(),
+            "--quit-on-interrupt".into(),
+        ]);
+        options.extend(on_terminal.then(|| "--pty".into()));
+        let mut site = Site::default();
+        site.resources = Some(resources);
+        Some(srun::srun(&site, &nodes, &options, words, &env))
     }
 
     fn status(&self, job_id: &str, timeout: Duration) -> Option<JobStatus> {
@@ -181,54 +220,20 @@ impl Scheduler for Slurm {
         Some(JobStatus {
             state: state.into(),
             waits_for: (state == "PENDING" && reason != "None").then(|| reason.into()),
-            exit_code: exit_status(&status),
+            exit_code: squeue::exit_status(state, status.text("ExitCode")),
             end: status.span().map(|(_, end)| end),
             logs: ["StdOut", "StdErr"].map(log),
         })
     }
 
-    fn cancel(&self, job_id: &str) -> Result<(), Error> {
-        let reply = command::ask(&["scancel", job_id], &self.env, "")
-            .map_err(Error::io("cannot run scancel"))?;
-        if reply.succeeded {
-            Ok(())
-        } else {
-            Err(Error::Command(reply.stderr))
-        }
-    }
-
     fn assume(&self, job: &JobSpec) -> AssumedAllocation {
-        batch::assume(job)
+        batch::assume(job, &self.env)
     }
 
     fn suggest_partition(&self) -> Option<(String, u32)> {
         let listed = command::answer(&["sinfo", "--noheader", "--format=%P %G"], &self.env)?;
         partition(&listed).map(|(name, gpus)| (name.into(), gpus))
     }
-}
-
-/// `None` while the job has not ended.
-fn exit_status(status: &Status) -> Option<u8> {
-    const ENDED: [&str; 8] = [
-        "BOOT_FAIL",
-        "CANCELLED",
-        "COMPLETED",
-        "DEADLINE",
-        "FAILED",
-        "NODE_FAIL",
-        "OUT_OF_MEMORY",
-        "TIMEOUT",
-    ];
-    let state = Some(status.text("JobState")).filter(|state| ENDED.contains(state))?;
-    let (code, signal) = status.text("ExitCode").split_once(':').unwrap_or_default();
-    Some(match (state, code.parse(), signal.parse::<u8>()) {
-        ("COMPLETED", ..) => 0,
-        (_, Ok(code @ 1..), _) => code,
-        (_, _, Ok(signal @ 1..128)) => 128 + signal,
-        ("CANCELLED", ..) => Signal::TERM.exit_code(),
-        ("TIMEOUT" | "DEADLINE", ..) => exit_code::TIME_OUT,
-        _ => exit_code::LAUNCH,
-    })
 }
 
 /// From lines of `sinfo`: a partition with GPUs if there is one, else the default; and its GPUs.

@@ -20,20 +20,32 @@ pub struct Site {
     /// A firewall must let nodes connect to these ports, or `srun` would not work.
     pub(crate) srun_ports: Option<PortRange>,
     pub(crate) default_pmi: Option<String>,
+    pub(crate) cluster: Option<String>,
+    /// The most tasks that a job array may have.
+    pub(crate) largest_array: Option<usize>,
     pub(crate) resources: Option<Resources>,
 }
 
 impl Site {
     pub(crate) fn ask(env: &Environment) -> Self {
-        let argv = ["scontrol", "show", "config"].map(String::from);
-        let config = command::stdout_of(process::command(&argv, env), QUERY_TIMEOUT);
         let status = SlurmJob::of(env).and_then(|job| job.status_blocking(QUERY_TIMEOUT));
         let site = Self {
             resources: status.and_then(|status| status.resources),
-            ..Self::parse(&config.unwrap_or_default())
+            ..Self::configured(env)
         };
         tracing::debug!(?site, "asked Slurm");
         site
+    }
+
+    /// Without any job's resources.
+    pub(crate) fn configured(env: &Environment) -> Self {
+        Self::parse(
+            &command::stdout_of(
+                process::command(&["scontrol", "show", "config"], env),
+                QUERY_TIMEOUT,
+            )
+            .unwrap_or_default(),
+        )
     }
 
     /// Reads the output of `scontrol show config`.
@@ -47,8 +59,18 @@ impl Site {
             let mut parts = value("SLURM_VERSION")?.split('.').map(str::parse);
             Some((parts.next()?.ok()?, parts.next()?.ok()?))
         };
+        let most_tasks = value("SchedulerParameters").and_then(|list| {
+            list.split(',')
+                .find_map(|item| item.strip_prefix("max_array_tasks="))
+        });
         Self {
             version: version(),
+            cluster: value("ClusterName").map(String::from),
+            largest_array: value("MaxArraySize")
+                .into_iter()
+                .chain(most_tasks)
+                .filter_map(|count| count.parse().ok())
+                .min(),
             proctrack: value("ProctrackType").map(String::from),
             srun_ports: value("SrunPortRange").and_then(|range| range.parse().ok()),
             default_pmi: value("MpiDefault").map(String::from),

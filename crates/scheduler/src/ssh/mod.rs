@@ -62,6 +62,27 @@ fn remote_command() -> String {
     format!("exec sh -c '{}'", lines.collect::<Vec<_>>().join(" "))
 }
 
+/// The command that runs `words` on a host, for the user.
+pub fn command_on(
+    host: &str,
+    words: &[String],
+    on_terminal: bool,
+    env: &Environment,
+) -> std::process::Command {
+    let line = format!("exec {}", rankrun_text::shell_line(words));
+    process::command(
+        &[
+            "ssh",
+            if on_terminal { "-qt" } else { "-T" },
+            "-x",
+            "--",
+            host,
+            &line,
+        ],
+        env,
+    )
+}
+
 pub struct Ssh;
 
 impl Allocation for Ssh {

@@ -7,12 +7,15 @@
 mod children;
 pub mod descriptors;
 pub mod detach;
+pub mod foreground;
 mod guard;
 pub mod handover;
 pub mod inherited;
 mod lifeline;
 pub mod limits;
+pub mod neighbour;
 mod parent;
+pub mod side_by_side;
 mod signals;
 mod temp_dir;
 pub mod tree;
@@ -131,6 +134,14 @@ pub fn environment() -> Environment {
     std::env::vars_os()
         .map(|(name, value)| (text::from_os(name), text::from_os(value)))
         .collect()
+}
+
+pub fn exit_status(status: std::process::ExitStatus) -> ExitStatus {
+    use std::os::unix::process::ExitStatusExt;
+    status.signal().map_or(
+        ExitStatus::Code(status.code().unwrap_or(0) as u8),
+        |number| ExitStatus::Signal(Signal(number)),
+    )
 }
 
 pub fn user_id() -> u32 {

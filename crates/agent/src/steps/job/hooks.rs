@@ -8,13 +8,17 @@ use std::path::Path;
 
 impl Runner<'_> {
     async fn run_script(&self, script: &Script) -> Result<Finished, Cause> {
-        let file = self.temp_file(".sh", &format!("{}\n{}", script.run, script.epilogue))?;
+        let file = self.script_file(
+            &format!("{}\n{}", script.run, script.epilogue),
+            script.origin.as_ref(),
+        )?;
         let action = if script.sets_outcome {
             "outcome"
         } else {
             "hook"
         };
         let mut call = Call::new(&script.name, action, &[file.path()], script.timeout);
+        call.origin = script.origin.as_ref();
         if let Some(outcome) = self.outcome.current() {
             let code = outcome.exit_code.to_string();
             call.extra.extend(

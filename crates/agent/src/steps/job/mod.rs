@@ -102,7 +102,14 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    async fn set_up(&mut self, Setup { action, timeout }: &Setup) -> Result<(), Cause> {
+    async fn set_up(
+        &mut self,
+        Setup {
+            action,
+            timeout,
+            origin,
+        }: &Setup,
+    ) -> Result<(), Cause> {
         let script;
         let call = match action {
             SetupAction::Limit(limit) => {
@@ -130,8 +137,11 @@ impl<'a> Runner<'a> {
                 Call::new("setup.source", "source", &[path], *timeout)
             }
             SetupAction::Run(text) => {
-                script = self.temp_file(".sh", text)?;
-                Call::new("setup.run", "hook", &[script.path()], *timeout)
+                script = self.script_file(text, origin.as_ref())?;
+                Call {
+                    origin: origin.as_ref(),
+                    ..Call::new("setup.run", "hook", &[script.path()], *timeout)
+                }
             }
         };
         let finished = self.call(&call, Kind::Environment).await?;

@@ -4,6 +4,7 @@ use super::Runner;
 use rankrun_control::supervisor::Input;
 use rankrun_control::wire::{ToCoordinator, Upload};
 use rankrun_model::secrets::Masker;
+use rankrun_model::spec::Origin;
 use rankrun_model::{Cause, Changes, Environment, ExitStatus, Kind, Signal};
 use rankrun_sys::Ignore;
 use rankrun_sys::process::{self, Child, Children, limits};
@@ -37,6 +38,8 @@ pub struct Call<'a> {
     pub timeout: Duration,
     /// Variables for this step alone.
     pub extra: Environment,
+    /// Where the script in the first argument was typed.
+    pub origin: Option<&'a Origin>,
 }
 
 impl<'a> Call<'a> {
@@ -47,6 +50,7 @@ impl<'a> Call<'a> {
             arguments: arguments.iter().map(Word::to_word).collect(),
             timeout,
             extra: Environment::new(),
+            origin: None,
         }
     }
 }
@@ -56,6 +60,8 @@ pub struct Finished {
     pub changes: Changes,
     pub cwd: Option<PathBuf>,
     pub last_lines: Vec<String>,
+    /// The job file and its line at which the step ended.
+    place: Option<String>,
 }
 
 /// Sends a step's output on in whole lines, without secrets.
@@ -63,6 +69,8 @@ struct Transcript {
     step: String,
     supervisor: rankrun_sys::channel::Inbox<Input>,
     masker: Masker,
+    /// The shell names the temporary file, where the user knows only the job file.
+    renamed: Option<(String, String)>,
     unfinished: Vec<u8>,
 
     last_lines: VecDeque<String>,
@@ -85,7 +93,10 @@ impl Transcript {
 
     fn send(&mut self, length: usize) {
         let bytes: Vec<u8> = self.unfinished.drain(..length).collect();
-        let masked = self.masker.output(&text::decode(&bytes));
+        let mut masked = self.masker.output(&text::decode(&bytes));
+        if let Some((temporary, typed)) = &self.renamed {
+            masked = masked.replace(temporary, typed);
+        }
         let lines: Vec<String> = masked.lines().map(String::from).collect();
         let last = &lines[lines.len().saturating_sub(EVIDENCE_LINES)..];
         self.last_lines.extend(last.iter().cloned());
@@ -151,6 +162,20 @@ fn changes_in(environ: &[u8], given: &Environment, origin: &str) -> (Changes, Op
     (changes, after.get("PWD").map(|path| text::to_path(path)))
 }
 
+/// The line of the command that failed, if the shell has left it in `environ`, or else the script's first.
+fn place_in(origin: &Origin, environ: &[u8]) -> String {
+    let failed = environ.split(|byte| *byte == 0).find_map(|entry| {
+        text::decode(entry.strip_prefix(b"rankrun_line=")?)
+            .parse()
+            .ok()
+    });
+    format!(
+        "{}:{}",
+        origin.file,
+        failed.filter(|_| origin.keeps_lines).unwrap_or(origin.line)
+    )
+}
+
 /// The words that start the shell for a job's own scripts.
 pub fn shell_of(env: &Environment) -> Vec<OsString> {
     // Over ssh, Debian's bash would read ~/.bashrc.
@@ -175,6 +200,18 @@ impl Runner<'_> {
         write().map_err(|error| self.lacks(format!("a temporary file cannot be written: {error}")))
     }
 
+    /// Blank lines before the text make the shell count lines as the job file does.
+    pub(super) fn script_file(
+        &self,
+        text: &str,
+        origin: Option<&Origin>,
+    ) -> Result<NamedTempFile, Cause> {
+        let blank = origin
+            .filter(|origin| origin.keeps_lines)
+            .map_or(0, |origin| origin.line.saturating_sub(1));
+        self.temp_file(".sh", &("\n".repeat(blank as usize) + text))
+    }
+
     /// Fails only where the step cannot start or runs out of time.
     pub(super) async fn attempt(&self, call: &Call<'_>, kind: Kind) -> Result<Finished, Cause> {
         let scope = self.scope();
@@ -186,14 +223,27 @@ impl Runner<'_> {
             step: call.name.into(),
             supervisor: self.context.supervisor.clone(),
             masker: scope.group.masker(&env),
+            renamed: call.arguments.first().map(text::from_os).zip(
+                call.origin
+                    .filter(|origin| origin.keeps_lines)
+                    .map(|origin| origin.file.clone()),
+            ),
             unfinished: Vec::new(),
 
             last_lines: VecDeque::new(),
         }));
         let ended = self.run_shell(call, &state, &env, &transcript).await;
         let last_lines = Vec::from(transcript.borrow().last_lines.clone());
-        let failed =
-            |what: String| Cause::new(kind, format!("{} {what} on {}", call.name, self.facts.host));
+        let failed = |what: String| {
+            Cause::new(
+                kind,
+                self.describe(
+                    call.name,
+                    what,
+                    call.origin.map(|origin| place_in(origin, &[])),
+                ),
+            )
+        };
         let status = match ended {
             Ok(Some(status)) => status,
             Ok(None) => {
@@ -210,6 +260,7 @@ impl Runner<'_> {
         changes.apply(&mut env);
         let masker = scope.group.masker(&env);
         Ok(Finished {
+            place: call.origin.map(|origin| place_in(origin, &environ)),
             status,
             changes,
             cwd,
@@ -227,11 +278,18 @@ impl Runner<'_> {
         }
     }
 
+    fn describe(&self, name: &str, what: impl std::fmt::Display, place: Option<String>) -> String {
+        let place = place
+            .map(|place| format!(", at {place}"))
+            .unwrap_or_default();
+        format!("{name} {what} on {}{place}", self.facts.host)
+    }
+
     pub(super) fn failure_of(&self, name: &str, finished: Finished, kind: Kind) -> Cause {
-        let what = format!("{name} {} on {}", finished.status, self.facts.host);
+        let what = self.describe(name, finished.status, finished.place);
         let cause = Cause::new(kind, what).shown_by(finished.last_lines);
         if cause.evidence.is_empty() {
-            cause.advise("It printed nothing. A hook ends at its first failing command; `set -x` shows which.")
+            cause.advise("It printed nothing.  A hook ends at its first failing command.")
         } else {
             cause.advise("Its whole output is under steps/ in the run directory.")
         }

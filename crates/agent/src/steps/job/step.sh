@@ -58,7 +58,10 @@ source | hook | outcome)
     # A site's script is written for a login shell, where a failed command ends nothing.
     if [ "$rankrun_action" != source ]; then
         set -e
-        [ -z "${BASH_VERSION:-}" ] || set -o pipefail
+        if [ -n "${BASH_VERSION:-}" ]; then
+            set -o pipefail
+            trap '{ [ "${BASH_SOURCE:-}" != "$rankrun_file" ] || export rankrun_line=$LINENO; } 2>/dev/null' ERR
+        fi
     fi
     . "$rankrun_file"
     ;;

@@ -2,6 +2,7 @@
 //!
 //! A node of the wrong kind reads as `None` in silence: the check of shapes has reported it.
 
+mod arithmetic;
 pub(super) mod settings;
 
 use super::fill;

@@ -68,6 +68,11 @@ impl<'a> Reader<'a> {
             match part {
                 Part::Text(text) => whole.template.push_text(text),
                 Part::Field(name) => whole.template.push_field(name),
+                Part::Arithmetic(inner) => {
+                    let value = self.arithmetic(inner, place)?;
+                    length += value.length();
+                    whole.template.append(&value);
+                }
                 Part::Variable(name, otherwise) => match self.variable(name, otherwise, place) {
                     Ok(value) => {
                         let empty = value.template.is_empty().then(|| name.to_string());
@@ -111,15 +116,7 @@ impl<'a> Reader<'a> {
     }
 
     fn undefined(&self, name: &str) -> String {
-        let placeholder = match name {
-            "SLURM_JOB_ID" | "SLURM_JOBID" => Some("job_id"),
-            "SLURM_NODEID" | "NODE_RANK" => Some("node_rank"),
-            "SLURM_NNODES" | "SLURM_JOB_NUM_NODES" => Some("nodes"),
-            "SLURM_PROCID" | "RANK" => Some("rank"),
-            "SLURM_LOCALID" | "LOCAL_RANK" => Some("local_rank"),
-            "HOSTNAME" => Some("host"),
-            _ => Some(name).filter(|name| rankrun_model::spec::template::is_field(name)),
-        };
+        let placeholder = fill::placeholder_for(name);
         let declared = self.declared.iter().map(|entry| entry.key.as_str());
         match (placeholder, rankrun_text::nearest(name, declared)) {
             (Some(field), _) => {

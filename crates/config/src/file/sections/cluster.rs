@@ -125,10 +125,7 @@ fn runtime(name: &str) -> Result<Option<Runtime>, ParseError> {
 }
 
 pub fn slurm(reader: &mut Reader, node: &Node, options: &mut Vec<SlurmOption>) {
-    let refused = [
-        ("wrap", "command"),
-        ("array", "a loop around rankrun submit"),
-    ];
+    let refused = [("wrap", "command"), ("array", "`sweep`")];
     set_options(reader, node, options, &refused);
 }
 

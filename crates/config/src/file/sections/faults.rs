@@ -29,6 +29,8 @@ pub const RESTART: Section<Restart> = keys! { |reader, node, restart|
     "bad_losses": Text, "This many NaN or infinite losses in a row end the attempt"
         => restart.bad_losses = reader.count(node).filter(|count| *count > 0);
     "stacks": SWITCH, "Whether Python ranks can give their stacks without ptrace" => set(&mut restart.stacks, reader.switch(node));
+    "breakpoint_timeout": Text, "How long a rank waits at breakpoint() for `rankrun attach` (1h)"
+        => restart.breakpoint_timeout = reader.parsed(node, positive_duration);
     "hold": Text, "How long a job that has failed for good waits for `rankrun restart`" => restart.hold = reader.duration(node);
 };
 

@@ -5,11 +5,11 @@ use crate::file::section::{Section, keys};
 use crate::file::shape::{Field, SWITCH, Shape, Shape::*};
 use crate::values::set;
 use crate::yaml::Node;
-use rankrun_model::spec::{Hooks, Script};
+use rankrun_model::spec::{Hooks, Origin, Script};
 use std::time::Duration;
 
 const HOOK: Section<Script> = keys! { |reader, node, script|
-    "run": Text, "Shell commands; nothing in them is filled in" => set(&mut script.run, shell_text(node));
+    "run": Text, "Shell commands; nothing in them is filled in" => (script.run, script.origin) = (shell_text(node).unwrap_or_default(), origin(node));
     "name": Text, "What messages and the log file call it" => set(&mut script.name, reader.some_text(node));
     "timeout": Text, "The longest that it may take" => set(&mut script.timeout, reader.duration(node));
     "each_attempt": SWITCH, "false runs it only once on a node" => set(&mut script.each_attempt, reader.switch(node));
@@ -37,6 +37,28 @@ pub const HOOKS: Section<(Hooks, Duration)> = keys! { |reader, node, hooks|
 pub fn shell_text(node: &Node) -> Option<String> {
     let text = node.scalar().filter(|text| !text.trim().is_empty());
     text.map(String::from)
+}
+
+pub fn origin(node: &Node) -> Option<Origin> {
+    let (text, place) = (node.scalar()?, &node.place);
+    // The text of a block begins on the line after its `|`.
+    let line = place.line
+        + usize::from(
+            place
+                .line_text()?
+                .chars()
+                .nth(place.column.saturating_sub(1))
+                == Some('|'),
+        );
+    let mut in_file = place.source.text.lines().skip(line - 1);
+    let keeps_lines = text
+        .lines()
+        .all(|own| in_file.next().is_some_and(|typed| typed.contains(own)));
+    Some(Origin {
+        file: place.source.name.clone(),
+        line: line as u32,
+        keeps_lines,
+    })
 }
 
 pub fn read(reader: &mut Reader, node: &Node, hooks: &mut Hooks) {

@@ -56,6 +56,7 @@ pub fn read(reader: &mut Reader, node: &Node, setup: &mut Vec<Setup>) {
             actions: Vec::new(),
             timeout: Script::DEFAULT_TIMEOUT,
         };
+        let origin = map.get("run").and_then(hooks::origin);
         for Entry { key, node, .. } in map.entries() {
             STEPS.read(
                 reader,
@@ -63,9 +64,14 @@ pub fn read(reader: &mut Reader, node: &Node, setup: &mut Vec<Setup>) {
                 &mut steps,
             );
         }
-        setup.extend(steps.actions.into_iter().map(|action| Setup {
-            action,
-            timeout: steps.timeout,
+        setup.extend(steps.actions.into_iter().map(|action| {
+            Setup {
+                origin: origin
+                    .clone()
+                    .filter(|_| matches!(action, SetupAction::Run(_))),
+                action,
+                timeout: steps.timeout,
+            }
         }));
     }
 }

@@ -1,6 +1,9 @@
 //! A run as one HTML page, with no script and nothing to fetch. `maud` escapes all that goes in.
 
+mod comparison;
 mod plot;
+
+pub use comparison::comparison;
 
 use super::curve::Curve;
 use super::figures::{self, local_time, span};
@@ -404,19 +407,27 @@ impl Report {
     }
 
     pub fn page(&self) -> String {
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta http-equiv="Content-Security-Policy" content=(POLICY);
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    title { (self.status.name) ": " (self.status.state.name()) }
-                    style { (PreEscaped(include_str!("style.css"))) }
-                }
-                body { (self.outcome()) (self.timeline()) (self.training()) (self.resources()) (self.placement()) (self.inputs()) }
-            }
-        };
-        page.into_string()
+        let body = html! { (self.outcome()) (self.timeline()) (self.training()) (self.resources()) (self.placement()) (self.inputs()) };
+        document(
+            &format!("{}: {}", self.status.name, self.status.state.name()),
+            body,
+        )
     }
+}
+
+fn document(title: &str, body: Markup) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body { (body) }
+        }
+    };
+    page.into_string()
 }

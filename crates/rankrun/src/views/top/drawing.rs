@@ -24,7 +24,9 @@ impl Screen {
         let status = &self.status;
         let colour = match status.state {
             RunPhase::Running | RunPhase::Succeeded => Color::Green,
-            RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => Color::Yellow,
+            RunPhase::Pending | RunPhase::Held | RunPhase::Unconfirmed | RunPhase::Stopped => {
+                Color::Yellow
+            }
             RunPhase::Lost | RunPhase::Failed => Color::Red,
         };
         let attempt = status
@@ -34,10 +36,15 @@ impl Screen {
         let mut lines = vec![Line::from(vec![
             Span::from(format!("{} ", status.name)).bold(),
             Span::from(status.state.name()).fg(colour).bold(),
-            Span::from(format!(
-                " {}{attempt}  {}",
-                figures::span(status.seconds),
-                figures::size(status)
+            Span::from(status.queue.as_ref().map_or_else(
+                || {
+                    format!(
+                        " {}{attempt}  {}",
+                        figures::span(status.seconds),
+                        figures::size(status)
+                    )
+                },
+                figures::waiting,
             )),
         ])];
         lines.extend(
@@ -58,9 +65,11 @@ impl Screen {
             .chain(cause)
             .map(|what| Line::from(format!("! {}", text::visible(what.as_bytes()))).red());
         let flags = status
-            .flags
+            .breakpoints
             .iter()
-            .map(|flag| Line::from(format!("! {}", flag.text)).yellow());
+            .map(figures::breakpoint)
+            .chain(status.flags.iter().map(|flag| flag.text.clone()))
+            .map(|text| Line::from(format!("! {text}")).yellow());
         let mut alerts: Vec<Line> = grave.chain(flags).collect();
         if alerts.len() > ALERTS_SHOWN {
             let more = alerts.drain(ALERTS_SHOWN - 1..).count();

@@ -6,14 +6,14 @@ mod output;
 use crate::RunDir;
 use crate::analysis::sampling::seconds_between;
 use crate::analysis::{
-    History, Progress, RankStatus, Reading, RunPhase, Status, anomalies, goodput,
+    Breakpoint, History, Progress, RankStatus, Reading, RunPhase, Status, anomalies, goodput,
 };
 use crate::error::Result;
 use jiff::Timestamp;
 
 use rankrun_model::spec::JobDraft;
 use rankrun_model::spec::metrics::Pattern;
-use rankrun_model::{Cause, FORMAT, Kind, Member, Rank, RunState};
+use rankrun_model::{Cause, FORMAT, Kind, Member, Rank, RunState, Waiting};
 
 use std::path::PathBuf;
 
@@ -34,6 +34,10 @@ pub struct Run {
     pub allocation_end: Option<Timestamp>,
     /// How many bytes of a log or an event file are read for the curve.
     pub curve_budget: u64,
+    /// What the scheduler said, if its job waits in the queue.
+    pub waiting: Option<Waiting>,
+    /// Only the state and the latest progress are read, and nothing of single ranks or nodes.
+    pub is_brief: bool,
     sources: Sources,
     this_host: String,
 }
@@ -57,9 +61,35 @@ impl Run {
             state,
             allocation_end,
             curve_budget: 1 << 20,
+            waiting: None,
+            is_brief: false,
             sources,
             this_host,
         }
+    }
+
+    pub fn brief(dir: RunDir, this_host: String) -> Self {
+        Self {
+            is_brief: true,
+            curve_budget: 32 << 10,
+            ..Self::open(dir, this_host, Sources::default())
+        }
+    }
+
+    pub fn reload(&mut self) {
+        *self = Self {
+            curve_budget: self.curve_budget,
+            is_brief: self.is_brief,
+            ..Self::open(
+                self.dir.clone(),
+                self.this_host.clone(),
+                self.sources.clone(),
+            )
+        };
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.dir.liveness(&self.this_host) == crate::Liveness::Running
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -68,12 +98,24 @@ impl Run {
 
     pub fn read(&self) -> Result<(Status, History)> {
         // Asked first: a run that ends in between then has its outcome by the time that is read.
+        let (submitted, has_begun) = (self.dir.submission(), self.dir.holds_a_run());
         let (is_locked, liveness) = (self.dir.is_locked(), self.dir.liveness(&self.this_host));
-        let history = History::read(&self.dir)?;
+        let history = if has_begun || submitted.is_none() {
+            History::read(&self.dir)?
+        } else {
+            History::default()
+        };
         let recorded = history.ended.as_ref().map(|(_, summary)| summary.clone());
         let summary = match self.dir.summary() {
             Err(error) if recorded.is_none() => return Err(error),
             summary => summary.ok().flatten().or(recorded),
+        };
+        let summary = if has_begun {
+            summary
+        } else {
+            submitted
+                .as_ref()
+                .and_then(|submitted| submitted.outcome.clone())
         };
         let state = RunPhase::of(
             liveness,
@@ -81,15 +123,31 @@ impl Run {
             history.held.is_some(),
             summary.as_ref(),
         );
+        // A job that was requeued has an outcome, which is not its last.
+        let is_pending = if has_begun {
+            self.waiting.is_some() && state.has_ended()
+        } else {
+            summary.is_none()
+        };
+        let (state, summary) = if is_pending {
+            (RunPhase::Pending, None)
+        } else {
+            (state, summary)
+        };
         let (held_until, held_for) = history
             .held
             .clone()
             .filter(|_| state == RunPhase::Held)
             .unzip();
         let mut ranks = rank_states(&history, state);
-        let nodes = machines::read(&self.dir, &history, &mut ranks);
+        let nodes = if self.is_brief {
+            Vec::new()
+        } else {
+            machines::read(&self.dir, &history, &mut ranks)
+        };
         let (source, readings) = self.read_output(&history, &mut ranks);
         let until = match (&history.ended, state) {
+            (None, _) if !has_begun && let Some(submitted) = &submitted => submitted.time,
             (Some((time, _)), _) => *time,
             (None, RunPhase::Running | RunPhase::Held) => Timestamp::now(),
             _ => {
@@ -121,15 +179,34 @@ impl Run {
             id: history
                 .run
                 .as_ref()
-                .map(|run| run.id.to_string())
+                .map(|run| &run.id)
+                .or(submitted.as_ref().map(|submitted| &submitted.id))
+                .map(ToString::to_string)
                 .unwrap_or_default(),
-            name: self.job.job.name.clone(),
+            name: submitted
+                .as_ref()
+                .map_or(&self.job.job.name, |submitted| &submitted.name)
+                .clone(),
+            submitted: submitted.as_ref().map(|submitted| submitted.time),
+            queue: is_pending.then(|| self.waiting.clone().unwrap_or_default()),
+            has_begun,
+            breakpoints: history
+                .attempts
+                .last()
+                .filter(|attempt| state.goes_on() && attempt.ended.is_none())
+                .iter()
+                .flat_map(|attempt| &attempt.breakpoints)
+                .map(|(rank, place)| Breakpoint {
+                    rank: rank.0,
+                    place: place.clone(),
+                })
+                .collect(),
             run_dir: self.dir.path().into(),
-            job_id: self
+            job_id: submitted.map(|submitted| submitted.job.id).or(self
                 .state
                 .allocation
                 .as_ref()
-                .map(|allocation| allocation.job_id.clone()),
+                .map(|allocation| allocation.job_id.clone())),
             state,
             exit_code: summary.as_ref().map(|summary| summary.exit_code),
             cause: summary

@@ -179,7 +179,9 @@ impl Run {
         let (Some(run), Some(latest)) = (&history.run, history.attempts.last()) else {
             return Default::default();
         };
-        self.read_last_lines(latest, ranks);
+        if !self.is_brief {
+            self.read_last_lines(latest, ranks);
+        }
         let of_job = self
             .job
             .group

@@ -1,0 +1,62 @@
+//! The mistakes that show only once a job has all its flags.
+
+use rankrun_model::Environment;
+use rankrun_model::spec::{GroupSpec, JobDraft, Launcher, ProcCount, Program};
+use rankrun_text as text;
+use std::path::PathBuf;
+
+/// With those that reading the job has found.
+pub fn warnings(draft: &JobDraft, env: &Environment) -> Vec<String> {
+    let mut warnings = draft.warnings.clone();
+    if draft.group.checkpoints.is_none() && draft.group.fields().contains(&"checkpoint") {
+        warnings.push("{checkpoint} stays as it is, since the job has no `checkpoints` key".into());
+    }
+    warnings.extend(idle_gpus(draft, env));
+    warnings
+}
+
+fn idle_gpus(draft: &JobDraft, env: &Environment) -> Option<String> {
+    let job = draft.finish();
+    let group: &GroupSpec = job.groups.first().filter(|_| !job.slurm.is_empty())?;
+    // One process of these launchers drives all of a node's GPUs.
+    let gpus = rankrun_scheduler::scheduler(env)
+        .assume(&job)
+        .gpus_per_node
+        .filter(|_| !matches!(group.launcher, Launcher::Jax | Launcher::PerNode))?;
+    let ranks = match group.procs_per_node {
+        Some(ProcCount::Number(count)) => count,
+        None if group.procs_variable.is_none() => group.behaviour.default_procs?,
+        _ => return None,
+    };
+    let place = draft
+        .procs_place
+        .as_ref()
+        .map(|place| format!("{place}: "))
+        .unwrap_or_default();
+    let fix = if job.file.is_some() {
+        "`procs_per_node: gpu`"
+    } else {
+        "--nproc-per-node gpu"
+    };
+    (ranks < gpus).then(|| format!("{place}the job asks for {gpus} GPUs on each node, but starts only {} there; write {fix}, or ask for fewer", text::counted(ranks, "rank")))
+}
+
+/// The script of a torchrun command, if it is not there.
+pub fn missing_script(draft: &JobDraft) -> Option<PathBuf> {
+    let JobDraft { job, group, .. } = draft;
+    let word = group
+        .command
+        .words
+        .first()
+        .filter(|word| word.fields().next().is_none())?;
+    let may_appear = !job.hosts.is_empty()
+        || group.container.is_some()
+        || !group.hooks.once.is_empty()
+        || !group.hooks.before.is_empty();
+    let path = job.workdir.join(text::to_path(&word.to_string()));
+    (job.file.is_none()
+        && group.command.program == Program::Script
+        && !may_appear
+        && !path.exists())
+    .then_some(path)
+}

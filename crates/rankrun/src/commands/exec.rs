@@ -1,0 +1,212 @@
+//! `rankrun exec` and `rankrun attach`: reach a rank's node through ssh or the scheduler.
+
+use crate::runs::{self, Overview};
+use anyhow::{Context, Result, bail};
+use rankrun_agent::visit::{Purpose, Visit};
+use rankrun_model::{Environment, Member, NodeAccess, Rank};
+use rankrun_rundir::analysis::{History, Run, Status};
+use rankrun_sys::process::{self, side_by_side};
+use rankrun_text as text;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+#[derive(clap::Args)]
+pub struct ExecOptions {
+    /// A run directory, id, job id or name [default: the only run that is pending or running]
+    run: Option<PathBuf>,
+    /// Beside this rank [default: 0]
+    #[arg(short, long, value_name = "N")]
+    rank: Option<u32>,
+    /// Beside every rank at once, with the rank before each line
+    #[arg(long, conflicts_with = "rank", requires = "command")]
+    all: bool,
+    /// The command [default: a shell]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct AttachOptions {
+    /// A run directory, id, job id or name [default: the only run that is pending or running]
+    run: Option<PathBuf>,
+    /// This rank [default: the first that waits]
+    #[arg(short, long, value_name = "N")]
+    rank: Option<u32>,
+}
+
+struct LiveRun {
+    run: Run,
+    status: Status,
+    history: History,
+    title: String,
+}
+
+impl LiveRun {
+    fn open(word: Option<&Path>, command: &str, env: &Environment) -> Result<Self> {
+        let run = Run::brief(
+            runs::select_active(env, word, command)?.into_run()?,
+            process::host_name(),
+        );
+        let ((status, history), title) = (run.read()?, Overview::of(&run)?.title());
+        if !status.state.goes_on() {
+            bail!(
+                "{title} is not running; its state is {}",
+                status.state.name()
+            );
+        } else if run.dir.path().join("events.jsonl").metadata()?.uid() != process::user_id() {
+            bail!("only the owner of {title} may use `rankrun {command}`");
+        }
+        Ok(Self {
+            run,
+            status,
+            history,
+            title,
+        })
+    }
+
+    /// The node of a rank, or all nodes.
+    fn nodes(&self, rank: Option<Rank>) -> Result<Vec<(&Member, &NodeAccess)>> {
+        let attempt = self
+            .history
+            .attempts
+            .last()
+            .with_context(|| format!("no rank of {} has started yet", self.title))?;
+        let mut members: Vec<_> = attempt
+            .ranks()
+            .filter(|(own, _)| rank.is_none_or(|rank| rank == *own))
+            .map(|(_, member)| member)
+            .collect();
+        members.dedup_by_key(|member| member.node);
+        if let (Some(rank), []) = (rank, &members[..]) {
+            bail!(
+                "{} has no rank {rank}, only {}",
+                self.title,
+                text::ranges(attempt.ranks().map(|(rank, _)| rank.0))
+            );
+        }
+        let accesses = members
+            .into_iter()
+            .map(|member| Some((member, self.history.access.get(&member.node)?)));
+        accesses.collect::<Option<_>>().with_context(|| {
+            format!(
+                "{} was started by an earlier release of rankrun, whose ranks cannot be reached",
+                self.title
+            )
+        })
+    }
+
+    fn commands(
+        &self,
+        rank: Option<Rank>,
+        purpose: Purpose,
+        on_terminal: bool,
+        env: &Environment,
+    ) -> Result<Vec<Command>> {
+        let (nodes, run) = (
+            self.nodes(rank)?,
+            self.history.run.as_ref().context("the run has not begun")?,
+        );
+        let visit = Visit {
+            run: run.uuid.clone(),
+            rank,
+            purpose,
+            is_inside: false,
+        }
+        .words();
+        let words = |access: &NodeAccess| [&[text::from_os(&access.binary)][..], &visit].concat();
+        let (names, has_hosts) = (
+            Vec::from_iter(nodes.iter().map(|(_, access)| access.name.clone())),
+            !self.run.job.job.hosts.is_empty(),
+        );
+        let allocation = self.run.state.allocation.as_ref().filter(|_| !has_hosts);
+        if let Some(step) = allocation.and_then(|held| {
+            rankrun_scheduler::scheduler(env).command_in(
+                &held.job_id,
+                &names,
+                &words(nodes[0].1),
+                on_terminal,
+            )
+        }) {
+            return Ok(vec![step]);
+        }
+        let command = |(member, access): (&Member, &NodeAccess)| {
+            Ok(if member.host == process::host_name() && !has_hosts {
+                process::command(
+                    &[&[text::from_os(std::env::current_exe()?)][..], &visit].concat(),
+                    env,
+                )
+            } else {
+                rankrun_scheduler::command_on(&access.name, &words(access), on_terminal, env)
+            })
+        };
+        nodes.into_iter().map(command).collect()
+    }
+
+    /// This process gives way to the command, which so gets its terminal and its signals.
+    fn visit(
+        &self,
+        rank: u32,
+        purpose: Purpose,
+        on_terminal: bool,
+        env: &Environment,
+    ) -> Result<u8> {
+        let mut command = self
+            .commands(Some(Rank(rank)), purpose, on_terminal, env)?
+            .remove(0);
+        process::log_command(&command);
+        Err(command.exec())
+            .with_context(|| format!("cannot run {}", command.get_program().display()))
+    }
+}
+
+pub fn exec(options: ExecOptions, env: &Environment) -> Result<u8> {
+    let (run, purpose) = (
+        LiveRun::open(options.run.as_deref(), "exec", env)?,
+        Purpose::Run(options.command.iter().map(text::from_os).collect()),
+    );
+    if options.all {
+        let commands = run.commands(None, purpose, false, env)?;
+        return side_by_side::run(
+            commands
+                .into_iter()
+                .map(|command| (String::new(), command))
+                .collect(),
+        )
+        .context("cannot reach the nodes");
+    }
+    run.visit(
+        options.rank.unwrap_or(0),
+        purpose,
+        io::stdin().is_terminal() && io::stdout().is_terminal(),
+        env,
+    )
+}
+
+pub fn attach(options: &AttachOptions, env: &Environment) -> Result<u8> {
+    let run = LiveRun::open(options.run.as_deref(), "attach", env)?;
+    let waiting = &run.status.breakpoints;
+    let Some(at) = waiting
+        .iter()
+        .find(|at| options.rank.is_none_or(|rank| rank == at.rank))
+    else {
+        match options.rank.filter(|_| !waiting.is_empty()) {
+            Some(rank) => bail!(
+                "rank {rank} does not wait at a breakpoint; {} does",
+                text::numbered("rank", waiting.iter().map(|at| at.rank))
+            ),
+            None => bail!(
+                "no rank of {} waits at a breakpoint\n  hint: put breakpoint() into the program; `rankrun stacks` shows where the ranks are now",
+                run.title
+            ),
+        }
+    };
+    rankrun_sys::report(format_args!(
+        "attaching to rank {} in {}; `continue` lets it go on, and Ctrl-D leaves it waiting",
+        at.rank, at.place
+    ));
+    run.visit(at.rank, Purpose::Debug, false, env)
+}
