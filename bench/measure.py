@@ -40,10 +40,10 @@ def workplace(cluster: Any = None) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def cluster_of(nodes: int, ssh: bool = False) -> Iterator[Any]:
-    if lack := testbed.missing(ssh=ssh, slurm=False):
+def cluster_of(nodes: int, ssh: bool = False, slurm: bool = False) -> Iterator[Any]:
+    if lack := testbed.missing(ssh=ssh, slurm=slurm):
         sys.exit(f"this benchmark needs {lack}")
-    with tempfile.TemporaryDirectory() as folder, Cluster(folder, nodes, ssh, False) as cluster:
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, nodes, ssh, slurm) as cluster:
         yield cluster
 
 

@@ -269,7 +269,28 @@ impl LaunchLine {
 
     fn take_srun(&mut self) {
         self.is_in_srun = true;
-        for (name, value) in take_flags(&mut self.command, is_value) {
+        let mut flags = take_flags(&mut self.command, is_value);
+        // A variable that the script computes may hold further options.
+        while let [Word(first), next, ..] = &self.command[..]
+            && matches!(
+                first[..],
+                [shell::Piece::Variable {
+                    is_quoted: false,
+                    ..
+                }]
+            )
+            && (next.start().starts_with('-')
+                && self
+                    .command
+                    .iter()
+                    .any(|word| is_python(word) || word.is("torchrun"))
+                || likelihood(&self.command[1..]) > 1)
+        {
+            self.unknown
+                .push(format!("srun {}", self.command.remove(0).as_script()));
+            flags.extend(take_flags(&mut self.command, is_value));
+        }
+        for (name, value) in flags {
             let long = name
                 .chars()
                 .next()

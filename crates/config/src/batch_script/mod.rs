@@ -277,13 +277,20 @@ impl Converter {
 pub fn draft_job_file(script: &str, source: &str) -> String {
     let (statements, options) = (shell::statements(script), directives::read(script));
     let variables = Variables::of(&statements);
+    let read_line = |words: &[Word]| {
+        LaunchLine::read(variables.expand(words), &|words| variables.expand(words))
+    };
+    let score = |words: &[Word]| match likelihood(&variables.expand(words)) {
+        1 if read_line(words).spawns_ranks => 2,
+        score => score,
+    };
     let inner_launch = |statement: &Statement| {
         shell::commands(&statement.text).into_iter().rfind(|words| {
             statement.words.is_empty()
                 && words
                     .first()
                     .is_some_and(|first| first.assignment().is_none())
-                && likelihood(&variables.expand(words)) + u8::from(words[0].is("srun")) > 1
+                && score(words) + u8::from(words[0].is("srun")) > 1
         })
     };
     let scores: Vec<u8> = statements
@@ -292,7 +299,7 @@ pub fn draft_job_file(script: &str, source: &str) -> String {
             if assignments(statement).is_some() {
                 0
             } else {
-                likelihood(&variables.expand(&statement.words))
+                score(&statement.words)
             }
         })
         .collect();
@@ -317,8 +324,7 @@ pub fn draft_job_file(script: &str, source: &str) -> String {
         .or(launch.map(|at| (at, statements[at].words.clone())))
         .unzip();
     variables.expanded.take();
-    let line = words
-        .map(|words| LaunchLine::read(variables.expand(&words), &|words| variables.expand(words)));
+    let line = words.map(|words| read_line(&words));
     let mut converter = Converter {
         draft: Draft::default(),
         variables,
