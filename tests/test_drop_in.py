@@ -150,6 +150,8 @@ def test_the_interpreter_is_rankruns_own_else_the_active_one(rankrun):
 
 
 def test_rank_counts_follow_the_cpu_set_and_visible_devices(rankrun):
+    rankrun.write("t.py", "")
+
     def count(*prefix, wanted, **env):
         words = [*prefix, BINARY, "plan", "--json", "--nproc-per-node", wanted, "t.py"]
         return len(json.loads(rankrun.spawn(*words, env=env).wait().out)["ranks"])

@@ -179,7 +179,8 @@ def test_a_run_can_be_run_again_as_it_was(rankrun):
     rankrun("run", first / "job.json", "--set", "env.AGAIN=1", env={"LR": "3"})
     assert rankrun.run_dir != first and rankrun.run_dir.name.startswith("mine_")
     assert (seen(rankrun)["args"], seen(rankrun)["env"]["AGAIN"]) == (["--lr", "2", "more"], "1")
-    assert "LR cannot be changed" in rankrun("run", first, "LR=4", code=2).err
+    rankrun("run", first, "LR=4")
+    assert seen(rankrun)["args"] == ["--lr", "4", "more"]
 
 
 def test_tokens_reach_ssh_hosts(rankrun, cluster):

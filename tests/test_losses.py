@@ -203,6 +203,7 @@ def test_a_closed_pipe_changes_no_exit_status(rankrun, cluster, command, code):
 
 def test_a_command_that_only_prints_ends_quietly(rankrun):
     rankrun("--no-python", "seq", "200000")
+    rankrun.write("t.py", "")
     for command in ("logs", "plan t.py", "--help", "list --json"):
         assert (
             rankrun.spawn("bash", "-o", "pipefail", "-c", f"rankrun {command} | true").wait().err

@@ -165,7 +165,8 @@ def test_restart_and_stop(rankrun):
     assert "has stopped" in rankrun("stop", rankrun.run_dir).out
     job.wait(143)
     assert (rankrun.cause["kind"], rankrun.summary["attempts"]) == ("cancelled", 2)
-    assert "not running" in rankrun("stop", code=2).err
+    assert "no run is pending or running" in rankrun("stop", code=2).err
+    assert "not running" in rankrun("stop", rankrun.run_dir, code=2).err
 
 
 def test_only_the_owner_steers(rankrun, cluster):

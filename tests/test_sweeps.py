@@ -25,7 +25,9 @@ GRID = ["job.yaml", "--sweep", "LR=1e-4,3e-4", "--sweep", "SEED=1,2"]
 def began(rankrun):
     """Writes the job. Gives a function that takes the trials that have begun so far."""
     rankrun.write("code/trial.sh", TRIAL)
-    text = 'name: tune\nworkdir: code\nvars: {LR: 1, WD: 0}\ncommand: [./trial.sh, "${LR}", "${SEED}"]'
+    text = (
+        'name: tune\nworkdir: code\nvars: {LR: 1, WD: 0}\ncommand: [./trial.sh, "${LR}", "${SEED}"]'
+    )
     job(rankrun, f"{text}\nenv: {{LOG: {rankrun.dir}}}\n")
 
     def take():

@@ -173,13 +173,15 @@ fn with_launch_flags(command: clap::Command) -> clap::Command {
 
 fn grammar() -> clap::Command {
     fn complete(command: clap::Command) -> clap::Command {
+        with_common_flags(command.mut_subcommands(complete))
+    }
+    Cli::command().mut_subcommands(|command| {
         if is_launch_command(command.get_name()) {
             with_launch_flags(command)
         } else {
-            with_common_flags(command.mut_subcommands(complete))
+            complete(command)
         }
-    }
-    Cli::command().mut_subcommands(complete)
+    })
 }
 
 fn print_completion(shell: &str) -> Result<()> {
