@@ -166,3 +166,20 @@ def test_exec_enters_the_ranks_container(rankrun, cluster, contained, way):
     show = ["sh", "-c", "echo $(cat /etc/image /data/file) $RANK $HOOKED $PWD"]
     said = rankrun("exec", "--rank=1", "--", *show, on="login").out
     assert said == f"inside data 1 inside {rankrun.dir}/work\n"
+
+
+@pytest.mark.parametrize("way", ["here", "slurm"])
+def test_one_role_has_an_image_and_another_has_none(rankrun, contained, image, way):
+    roles = f"""
+        roles:
+          inside:
+            service: true
+            container: {{image: {image}, options: [--no-privs]}}
+            command: [sh, -c, 'cat /etc/image >$RANKRUN_RUN_DIR/image; exec sleep 999']
+            ready: {{run: 'test -s $RANKRUN_RUN_DIR/image'}}
+          outside: {{needs: [inside], command: [sh, -c, '! test -e /etc/image']}}
+    """
+    job(rankrun, roles)
+    rankrun("run", "job.yaml", on="n2") if way == "here" else submit(rankrun, "job.yaml")
+    assert (rankrun.run_dir / "image").read_text() == "inside\n"
+    rankrun.await_no_survivor()

@@ -37,6 +37,13 @@ def test_job_files(rankrun, page):
         assert "step 1" in rankrun("run", rankrun.write("job.yaml", block), env=env).out
 
 
+def test_the_job_files_with_roles_pass_the_checks(rankrun):
+    for name in ("serve.py", "train.py", "driver.py"):
+        rankrun.write(name, "")
+    for block in blocks("roles", "yaml"):
+        assert "0 warnings" in rankrun("check", rankrun.write("job.yaml", block)).out
+
+
 def test_the_kubernetes_manifests_command(rankrun, gpus):
     _, job = yaml.safe_load_all(blocks("kubernetes", "yaml")[0])
     command = job["spec"]["template"]["spec"]["containers"][0]["command"]

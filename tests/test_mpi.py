@@ -126,3 +126,16 @@ def test_nothing_is_left_after_the_launcher_is_killed(rankrun, cluster, program,
     own = wait_until(lambda: named("rankrun", cluster.processes("login")), "it")
     own[-1].kill()
     rankrun.await_no_survivor()
+
+
+@ways
+def test_an_mpi_role_runs_on_its_own_nodes(rankrun, cluster, program, way):
+    roles = f"""
+        env: {{OMPI_MCA_mpi_yield_when_idle: 1, OMPI_MCA_pml: ob1, OMPI_MCA_btl: "tcp,self"}}
+        roles:
+          idle: {{service: true, command: [sleep, "999"]}}
+          sum: {{nodes: 2, procs_per_node: 2, launcher: mpi, command: [{program}]}}
+    """
+    under = ["salloc", "-N3", "--exclusive"] * (way == "srun")
+    run = ["rankrun", "run", rankrun.write("job.yaml", roles), *["--hosts=n[1-3]"] * (not under)]
+    assert "[sum:3] n3 3=3 of 4 sum 6" in rankrun.spawn(*under, *run, on="login").wait().out

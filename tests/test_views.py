@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import verdicts
+from casts import SERVER, TRAINER, RoleJob
 from harness import ROOT, lacking, shared_data, wait_until
 from large_run import IDLE_RANK, write_large_run
 
@@ -382,3 +383,13 @@ def test_a_nan_that_came_and_went_in_a_long_log(rankrun):
     assert [
         flag["text"] for flag in rankrun.json("status")["flags"] if flag["kind"] == "bad_loss"
     ] == ["the loss was NaN at step 123456"]
+
+
+def test_top_shows_one_role_at_a_time(rankrun):
+    job = RoleJob(rankrun, "local")
+    job.write(SERVER, TRAINER)
+    job.start().await_text("trainer is up")
+    top = Terminal(rankrun, "rankrun top")
+    top.shows(r"server ready +trainer running(.*\n)+.*trainer is up")
+    top.shows(r"Log of rank 0\nserver is up", "r", "l")
+    job.finish()

@@ -30,6 +30,7 @@ class Cause:
     host: str | None
     evidence: list[str]
     advice: str
+    role: str | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Run:
             run_dir=Path(facts["run_dir"]) if "run_dir" in facts else None,
             step=progress.get("step"),
             loss=None if loss is None else float(loss),
-            cause=cause and Cause(**{name: cause[name] for name in Cause.__annotations__}),
+            cause=cause and Cause(**{name: cause.get(name) for name in Cause.__annotations__}),
             json=facts,
         )
 
@@ -117,11 +118,14 @@ class Run:
             self._launcher.wait()
         return self.status()
 
-    def logs(self, rank: int | None = None, tail: int | None = None) -> str:
+    def logs(
+        self, rank: int | None = None, tail: int | None = None, role: str | None = None
+    ) -> str:
         """The last attempt's output so far. With one rank, its lines have no prefix."""
-        if self.status().json.get("attempt", 0) is None:
+        facts = self.status().json
+        if all(each.get("attempt", 0) is None for each in facts.get("roles", [facts])):
             return ""
-        options = {"rank": rank, "tail": tail}
+        options = {"rank": rank, "tail": tail, "role": role}
         flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
         return _call("logs", *flags, "--", self.id)
 

@@ -2,8 +2,9 @@
 
 use crate::Error;
 use crate::terminals::Terminals;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rankrun_control::supervisor::Input;
-use rankrun_control::wire::{Join, ToCoordinator};
+use rankrun_control::wire::{Join, ToCoordinator, Upload};
 use rankrun_model::spec::GroupSpec;
 use rankrun_model::{Environment, RunState};
 use rankrun_output::Hub;
@@ -15,18 +16,22 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+const UPLOAD: usize = 32 << 10;
+
 pub struct Config {
     pub group: GroupSpec,
     pub state: RunState,
     pub join: Join,
-    /// Preemption may turn SIGTERM into another signal, so the coordinator must decide on it.
-    pub has_deadline: bool,
+    /// Preemption may turn SIGTERM into another signal, and roles stop in an order, so the coordinator must decide on it.
+    pub coordinator_decides_term: bool,
     /// The scheduler's name for the step in which the agent runs.
     pub step_name: Option<String>,
     /// What steps and ranks start from.
     pub env: Environment,
     /// What a host list says of this node.
     pub slots: Option<u32>,
+    /// In a job with roles.
+    pub gpu_claims: Option<rankrun_plan::roles::gpus::GpuClaims>,
     /// The job has no other node.
     pub alone: bool,
     /// The launcher's interpreter, to be used where this node has it too.
@@ -82,6 +87,15 @@ impl Context {
             .subscribe()
             .wait_for(|holds| !holds)
             .await;
+    }
+
+    /// Sends a file's content in parts. `part` makes a message of one.
+    pub async fn upload(&self, bytes: &[u8], part: impl Fn(String) -> Upload) {
+        for bytes in bytes.chunks(UPLOAD) {
+            self.room_to_upload().await;
+            self.send(ToCoordinator::Upload(part(BASE64_STANDARD.encode(bytes))));
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Tells the user, through the coordinator.

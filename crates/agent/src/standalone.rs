@@ -29,6 +29,9 @@ pub struct AgentBootstrap {
     group: GroupSpec,
     state: RunState,
     has_deadline: bool,
+    has_ray: bool,
+    /// For each of the group's nodes.
+    gpu_claims: Vec<rankrun_plan::roles::gpus::GpuClaims>,
     secret: Secret,
     coordinator: Vec<SocketAddr>,
     size: JobSize,
@@ -79,6 +82,12 @@ impl AgentBootstrap {
             group: spec.clone(),
             state: launch.state.clone(),
             has_deadline: launch.job.deadline.is_some(),
+            has_ray: launch.job.groups.iter().any(GroupSpec::is_ray_node),
+            gpu_claims: launch
+                .gpu_claims
+                .get(id.0 as usize)
+                .cloned()
+                .unwrap_or_default(),
             secret: Secret::default(),
             coordinator: Vec::new(),
             size: mode.size(),
@@ -134,10 +143,15 @@ impl AgentBootstrap {
             link_address: None,
         };
         Config {
+            coordinator_decides_term: self.has_deadline || self.group.role.is_some(),
+            gpu_claims: join
+                .claim
+                .position()
+                .and_then(|at| self.gpu_claims.get(at as usize).cloned()),
             group: self.group,
             state: self.state,
             join,
-            has_deadline: self.has_deadline,
+
             step_name: self.setup.step_name(&env),
             env,
             slots: self.setup.slots,
@@ -190,6 +204,9 @@ impl AgentBootstrap {
                 .into_iter()
                 .chain(self.setup.env.clone()),
         );
+        if self.has_ray {
+            crate::ray::authenticate(&mut env, &self.secret);
+        }
         let position = self.setup.find_position(&env).map_err(io::Error::other)?;
         debug_log::start(&env, &process::host_name()).map_err(io::Error::other)?;
         debug_log::mask(self.group.masker(&env));

@@ -295,8 +295,7 @@ fn a_sealed_job_holds_no_secret_and_comes_back_whole() {
     let loaded = job.load().unwrap();
     let spec = loaded.finish();
     let (sealed, mut secrets) = rankrun_rundir::stored::StoredJob::new(
-        &spec,
-        &spec.groups[0],
+        &spec.as_draft(spec.groups.first()),
         &Default::default(),
         &spec.masker(&job.env),
     );

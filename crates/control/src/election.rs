@@ -26,7 +26,7 @@ pub enum Action {
     },
     Coordinate,
     Join,
-    Fail(Summary),
+    Fail(Box<Summary>),
 }
 
 #[derive(Debug)]
@@ -137,11 +137,11 @@ impl Election {
     }
 
     fn fail(&self, what: String, advice: &str) -> Action {
-        Action::Fail(Summary::failure(
+        Action::Fail(Box::new(Summary::failure(
             Cause::new(Kind::Rendezvous, what)
                 .on(&self.host)
                 .advise(advice),
-        ))
+        )))
     }
 
     fn fail_now(&self, why: &str) -> Action {

@@ -51,6 +51,10 @@ pub struct StageReport {
     /// The outcome that an `After` stage puts in the place of the one it was given.
     pub overruled: Option<Summary>,
     pub checkpoint: rankrun_model::CheckpointChoice,
+    /// Of the ports that the node was to reserve, those that are in use.
+    pub ports_taken: Vec<u16>,
+    /// The node's address on the interface that the job names.
+    pub address: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +70,12 @@ pub struct ProfileOrder {
 pub enum Upload {
     /// What a hook or a set-up step printed.
     StepOutput { step: String, lines: Vec<String> },
+    /// The next part of one of Ray's node-local logs.
+    RayLog {
+        attempt: Attempt,
+        name: String,
+        base64: String,
+    },
     /// The next part of a flight-recorder dump.
     Dump {
         attempt: Attempt,
@@ -197,6 +207,12 @@ pub enum ToCoordinator {
         rank: Rank,
         place: Option<String>,
     },
+    /// What a role's probe has found. `answers` is the round of a [`ToAgent::CheckHealth`].
+    Health {
+        attempt: Attempt,
+        answers: Option<Round>,
+        problem: Option<String>,
+    },
     /// A GPU of this node still works, but is about to need repair.
     Degraded,
     Interrupted(Interrupt),
@@ -263,6 +279,10 @@ pub enum ToAgent {
     WatchSaves {
         round: Round,
     },
+    /// Answer with [`ToCoordinator::Health`].
+    CheckHealth {
+        round: Round,
+    },
     Stop(Interrupt),
     /// A signal for each rank's main process, after which the job goes on.
     Pass(Signal),
@@ -281,6 +301,7 @@ impl ToCoordinator {
             | Self::Progress { .. }
             | Self::Sampled(_)
             | Self::Saves { .. }
+            | Self::Health { .. }
             | Self::Profiled { .. }
             | Self::Planned { .. }
             | Self::Code { .. }

@@ -101,7 +101,7 @@ async fn find(
             Action::Coordinate | Action::Join => {
                 return Ok(found.expect("the election has observed a listener or a connection"));
             }
-            Action::Fail(summary) => return Err(summary.into()),
+            Action::Fail(summary) => return Err((*summary).into()),
         };
         action = election.observe(epoch.elapsed(), observation);
     }

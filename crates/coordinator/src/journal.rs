@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 /// A console that is not read keeps these in memory.
 const MOST_SHOWN_OF_A_STEP: usize = 8 << 20;
+
 /// The event log has them all.
 const MOST_KILLED_IN_SUMMARY: usize = 64;
 
@@ -30,6 +31,11 @@ pub struct Journal {
     own_node: Option<NodeId>,
     /// The attempt and the number that the next event about the whole group gets.
     next: (Attempt, u64),
+    /// It begins what is said of a role.
+    prefix: String,
+    role: Option<rankrun_model::spec::Role>,
+    /// A role's address and first port, for the console.
+    listening: String,
     clock: StartupClock,
     /// The banner goes on once the ranks have their numbers.
     announces_attempts: bool,
@@ -49,16 +55,16 @@ pub struct Journal {
 }
 
 /// `job.json` and `env.txt`, without their secrets.
-fn record_inputs(recorder: &Recorder, launch: &Launch, group: &GroupSpec) {
-    let (job, group, state, env) = (
+fn record_inputs(recorder: &Recorder, launch: &Launch, group: Option<&GroupSpec>) {
+    let (job, draft, state, env) = (
         launch.job.clone(),
-        group.clone(),
+        launch.job.as_draft(group),
         launch.state.clone(),
         launch.env.clone(),
     );
     recorder.inputs(move |dir| {
         let masker = job.masker(&env);
-        dir.write_job(&StoredJob::new(&job, &group, &state, &masker).0)?;
+        dir.write_job(&StoredJob::new(&draft, &state, &masker).0)?;
         let line = |(name, value): (&String, &String)| {
             format!(
                 "{name}={}\n",
@@ -72,23 +78,39 @@ fn record_inputs(recorder: &Recorder, launch: &Launch, group: &GroupSpec) {
     });
 }
 
+fn decode(base64: &str) -> std::io::Result<Vec<u8>> {
+    BASE64_STANDARD
+        .decode(base64)
+        .map_err(std::io::Error::other)
+}
+
 impl Journal {
-    /// Without `group`, it is the record of a job whose groups have records of their own.
+    /// Without `group`, it is the record of a job whose roles have records of their own.
     pub fn open(new: NewRun, launch: &Launch, group: Option<&GroupSpec>) -> std::io::Result<Self> {
         let (run, hub) = (
             new.info.clone(),
             Hub::for_run(new.dir.logs(), new.retention, launch.state.is_detached)?,
         );
+        // A requeued job goes on where its record ends.
+        let recorded = if group.is_none() {
+            new.dir.events().map_or(0, Iterator::count)
+        } else {
+            0
+        };
         let recorder = Recorder::start(new)?;
-        if let Some(group) = group {
-            record_inputs(&recorder, launch, group);
-        }
+        record_inputs(&recorder, launch, group);
         Ok(Self {
             recorder,
             hub,
             run,
             own_node: None,
-            next: Default::default(),
+            next: (Attempt(0), recorded as u64),
+            prefix: group
+                .filter(|group| group.role.is_some())
+                .map(|group| format!("{}: ", group.name))
+                .unwrap_or_default(),
+            role: group.and_then(|group| group.role.clone()),
+            listening: String::new(),
             clock: StartupClock::default(),
             awaits_own_node: false,
             shown_of_steps: HashMap::new(),
@@ -117,16 +139,26 @@ impl Journal {
                 attempt,
                 name,
                 base64,
-            } => self.recorder.with_dir(move |dir| {
-                dir.append_dump(
-                    attempt,
-                    &name,
-                    &BASE64_STANDARD
-                        .decode(base64)
-                        .map_err(std::io::Error::other)?,
-                )
-            }),
+            } => self
+                .recorder
+                .with_dir(move |dir| dir.append_dump(attempt, &name, &decode(&base64)?)),
+            Upload::RayLog {
+                attempt,
+                name,
+                base64,
+            } => self
+                .recorder
+                .with_dir(move |dir| dir.append_ray_log(attempt, &host, &name, &decode(&base64)?)),
         }
+    }
+
+    fn say(&self, text: &str) {
+        let prefix = if text.starts_with(&self.prefix) {
+            ""
+        } else {
+            &self.prefix
+        };
+        self.hub.say(&rankrun_text::after_level(text, prefix));
     }
 
     fn show_step_output(&mut self, host: &str, step: &str, lines: &[String]) {
@@ -138,7 +170,9 @@ impl Journal {
             return;
         }
         *shown += lines.iter().map(|line| line.len() + 1).sum::<usize>();
-        let lines = lines.iter().map(|line| format!("[{host} {step}] {line}"));
+        let lines = lines
+            .iter()
+            .map(|line| format!("[{}{host} {step}] {line}", self.prefix));
         self.hub.print(lines.collect::<Vec<_>>().join("\n"));
         if *shown > MOST_SHOWN_OF_A_STEP {
             self.hub.say(&format!(
@@ -186,45 +220,55 @@ impl Journal {
                         ..
                     }
             );
-        let hub = &self.hub;
+
         let on_host = host
             .as_ref()
             .filter(|_| node != self.own_node)
             .map(|host| format!("{host}: "))
             .unwrap_or_default();
         match (&kind, node) {
-            (EventKind::Notice { text }, _) => hub.say(&rankrun_text::after_level(text, &on_host)),
+            (EventKind::Notice { text }, _) => self.say(&rankrun_text::after_level(text, &on_host)),
             (EventKind::Held { .. }, _) => self.is_held.store(true, Ordering::Relaxed),
+            (EventKind::Listening { endpoint }, _) => {
+                let first = self
+                    .role
+                    .as_ref()
+                    .and_then(|role| endpoint.ports.get(role.ports.first()?));
+                self.listening = first
+                    .map(|port| format!(", at {}", endpoint.address.with_port(*port)))
+                    .unwrap_or_default();
+            }
+            (EventKind::Ready { seconds }, _)
+                if self.role.as_ref().is_some_and(|role| role.ready.is_some()) =>
+            {
+                self.say(&format!("ready after {seconds:.1} s{}", self.listening))
+            }
             (EventKind::Released, _) => self.is_held.store(false, Ordering::Relaxed),
             (EventKind::Preloaded { modules, .. }, _) if self.preloaded.insert(modules.clone()) => {
-                hub.say(&match &modules[..] {
+                self.say(&match &modules[..] {
                     [] => "preloaded nothing".into(),
                     _ => format!("preloaded {}", modules.join(", ")),
                 })
             }
-            (EventKind::OutputLost(loss), _) => hub.say(&format!("warning: {on_host}{loss}")),
+            (EventKind::OutputLost(loss), _) => self.say(&format!("warning: {on_host}{loss}")),
 
-            (EventKind::LeftoversKilled { processes }, _) => {
-                self.killed.extend_from_slice(processes);
-                self.killed.sort_by_key(|process| !process.was_busy);
-                self.killed.truncate(MOST_KILLED_IN_SUMMARY);
-            }
+            (EventKind::LeftoversKilled { processes }, _) => self.note_killed(processes),
             (EventKind::CodeRecorded { code }, _) => {
                 if let Some((known, when)) = self
                     .known_code
                     .replace((code.clone(), format!("in attempt {attempt}")))
                     .filter(|(known, _)| known != code)
                 {
-                    hub.say(&format!("warning: the code has changed: attempt {attempt} runs {code}, but {when} it was {known}\n  hint: `snapshot` in the job file keeps the code as it was"));
+                    self.say(&format!("warning: the code has changed: attempt {attempt} runs {code}, but {when} it was {known}\n  hint: `snapshot` in the job file keeps the code as it was"));
                 }
             }
             (EventKind::NodeRefused { peer, reason }, _) => {
-                hub.say(&format!("warning: refused {peer}: {reason}"))
+                self.say(&format!("warning: refused {peer}: {reason}"))
             }
             (EventKind::Checked { findings, .. }, _)
                 if !findings.is_empty() && findings.iter().all(|finding| !finding.stops) =>
             {
-                hub.say(&format!(
+                self.say(&format!(
                     "warning: the checks found:\n{}",
                     rankrun_model::findings::report(findings).trim_end()
                 ))
@@ -244,9 +288,17 @@ impl Journal {
                     rankrun_text::counted(members.len(), "node"),
                 );
                 let (main, address) = (&members[0].host, main_address.with_port(*main_port));
-                hub.say(&format!(
-                    "starting {ranks} on {nodes}; the main node is {main}, at {address}"
-                ))
+                self.say(&match self.role {
+                    Some(_) => format!(
+                        "starting {ranks} on {}",
+                        rankrun_text::listed(&Vec::from_iter(
+                            members.iter().map(|member| &member.host)
+                        ))
+                    ),
+                    None => format!(
+                        "starting {ranks} on {nodes}; the main node is {main}, at {address}"
+                    ),
+                })
             }
             _ => {}
         }
@@ -259,7 +311,8 @@ impl Journal {
             kind,
         };
         if self.prints_events {
-            hub.print(serde_json::to_string(&event).unwrap_or_default());
+            self.hub
+                .print(serde_json::to_string(&event).unwrap_or_default());
         }
         self.clock.observe(&event);
         self.recorder.event(event);
@@ -280,6 +333,13 @@ impl Journal {
     /// The next node that joins is the one in this process.
     pub fn expect_own_node(&mut self) {
         self.awaits_own_node = true;
+    }
+
+    /// What ranks have left running.
+    pub fn note_killed(&mut self, processes: &[Leftover]) {
+        self.killed.extend_from_slice(processes);
+        self.killed.sort_by_key(|process| !process.was_busy);
+        self.killed.truncate(MOST_KILLED_IN_SUMMARY);
     }
 
     /// Records the outcome, with where the start's time went.

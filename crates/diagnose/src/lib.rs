@@ -5,6 +5,7 @@
 
 pub mod activity;
 mod blame;
+pub mod client;
 mod exit_error;
 pub mod flight;
 mod gpu_errors;

@@ -59,6 +59,11 @@ kinds! {
 }
 
 impl Kind {
+    /// Whether the job was stopped, and has not failed.
+    pub fn is_from_outside(self) -> bool {
+        matches!(self, Self::Cancelled | Self::Deadline | Self::Preempted)
+    }
+
     /// Whether the node, rather than the program, is at fault.
     pub fn is_node_fault(self) -> bool {
         matches!(self, Self::NodeLost | Self::GpuFault | Self::CheckFailed)
@@ -92,6 +97,12 @@ pub struct Cause {
     /// The preflight check that stands for it, where one does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub check: Option<crate::findings::Check>,
+    /// In a job with roles, the one within which `rank` counts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// Only where that role has `replicas`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<u32>,
 }
 
 impl Cause {
@@ -107,6 +118,8 @@ impl Cause {
             victims: Vec::new(),
             error: None,
             check: None,
+            role: None,
+            replica: None,
         }
     }
 
@@ -123,6 +136,24 @@ impl Cause {
             host: Some(host.into()),
             ..self
         }
+    }
+
+    /// Names the role, unless the cause has one or concerns the whole job.
+    pub fn within(&mut self, role: &crate::spec::Role) {
+        if self.role.is_none() && !self.kind.is_from_outside() {
+            self.what = format!("{}: {}", role.group_name(), self.what);
+            (self.role, self.replica) =
+                (Some(role.name.clone()), role.replicas.map(|_| role.replica));
+        }
+    }
+
+    /// The name of the role's group, as `--role` takes it.
+    pub fn group_name(&self) -> Option<String> {
+        let role = self.role.as_ref()?;
+        Some(
+            self.replica
+                .map_or(role.clone(), |replica| format!("{role}.{replica}")),
+        )
     }
 
     pub fn advise(self, advice: impl Into<String>) -> Self {

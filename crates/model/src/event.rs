@@ -101,6 +101,14 @@ pub enum EventKind {
         pid: u32,
     },
     FirstProgress,
+    /// Where a role's next attempt listens.
+    Listening {
+        endpoint: crate::Endpoint,
+    },
+    /// A role's attempt has passed its readiness probe, this long after its start.
+    Ready {
+        seconds: f64,
+    },
     /// The attempt's first loss that was not finite. JSON has no such numbers, so it is text.
     BadLoss {
         rank: Rank,

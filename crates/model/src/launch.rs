@@ -13,6 +13,8 @@ use std::path::PathBuf;
 pub enum Stage {
     /// On each node, as it joins.
     Setup,
+    /// On each node of a role, which keeps those of these ports that are free.
+    ReservePorts(Vec<u16>),
     /// On the first node, once all are set up.
     Once,
     /// On the first node of an attempt, in a job that declares its checkpoints.
@@ -26,6 +28,8 @@ pub enum Stage {
         resumed: bool,
         /// The name of the checkpoint to resume from.
         checkpoint: Option<String>,
+        /// Only in a job with roles.
+        endpoints: Option<Box<crate::Endpoints>>,
     },
     /// On each node, whatever the outcome.
     After { outcome: Box<Summary> },

@@ -89,6 +89,10 @@ pub struct Prepared {
     /// Under the per-node launcher: how many ranks the node's one process should start.
     pub procs_inside: u32,
     pub gpus: u32,
+    /// How many GPUs a role has to itself on this node.
+    pub own_gpus: Option<u32>,
+    /// In a job with roles, for the latest attempt.
+    pub endpoints: Option<Box<crate::Endpoints>>,
     /// When the stage began, in seconds since 1970.
     pub now: i64,
     /// Steps that could set variables were passed over, since this is only a plan.

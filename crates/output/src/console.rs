@@ -1,11 +1,14 @@
 //! rankrun's stdout or stderr as a sink.
 
+use rankrun_model::Channel;
+
 use crate::folding::Folding;
 use crate::lines::Lines;
 use crate::{Chunk, Sink, Stream};
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsRawFd;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// Small chunks are gathered up to this size while more are queued.
@@ -13,14 +16,18 @@ const BATCH: usize = 32 << 10;
 
 pub struct Console {
     file: File,
+    /// The roles of a job each have a console on the same file, and must not write into each other's lines.
+    turn: &'static Mutex<()>,
     lines: Lines,
     folding: Folding,
     dropped: Option<(u64, String)>,
 }
 
 impl Console {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: File, channel: Channel) -> Self {
+        static TURNS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
         Self {
+            turn: &TURNS[channel as usize],
             lines: Lines::new(file.is_terminal()),
             file,
             folding: Folding::new(),
@@ -33,7 +40,7 @@ impl Console {
     }
 
     fn flush(&mut self) {
-        let mut rest = &self.lines.out[..];
+        let (mut rest, _turn) = (&self.lines.out[..], self.turn.lock());
         while !rest.is_empty() {
             match self.file.write(rest) {
                 Ok(written) => rest = &rest[written..],

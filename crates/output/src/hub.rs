@@ -67,12 +67,17 @@ fn open_consoles(logs: &Logs, is_detached: bool) -> io::Result<[Arc<SinkQueue>; 
             .map(|metadata| (metadata.dev(), metadata.ino()))
             .ok()
     };
-    let start = |name, file| SinkQueue::start(name, Some(logs.clone()), Console::new(file), drop);
+    let start = |name, file, channel| {
+        SinkQueue::start(name, Some(logs.clone()), Console::new(file, channel), drop)
+    };
     if identity(&out) == identity(&err) {
-        let both = start("the console", err)?;
+        let both = start("the console", err, Channel::Stderr)?;
         return Ok([Arc::clone(&both), both]);
     }
-    Ok([start("stdout", out)?, start("stderr", err)?])
+    Ok([
+        start("stdout", out, Channel::Stdout)?,
+        start("stderr", err, Channel::Stderr)?,
+    ])
 }
 
 impl Hub {

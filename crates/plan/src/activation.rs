@@ -1,7 +1,7 @@
 //! What set-up decides without touching the machine: Python environments and rank counts.
 
 use crate::env_rules::path_list;
-use rankrun_model::spec::{GroupSpec, Launcher, ProcCount};
+use rankrun_model::spec::{GroupSpec, ProcCount};
 use rankrun_model::{Changes, Environment, NodeFacts};
 use rankrun_text::ParseError;
 use rankrun_text::from_os;
@@ -35,7 +35,11 @@ pub fn rank_count(
         let count = value.map(|value| value.parse().map_err(|why: ParseError| why.at(name)));
         return count.transpose();
     }
-    let implied = group.behaviour.default_procs;
+    // A host's slots are for all its GPUs, of which a role may have only some.
+    let (implied, slots) = (
+        group.behaviour.default_procs,
+        slots.filter(|_| group.role.as_ref().is_none_or(|role| role.gpus.is_none())),
+    );
     Ok(group
         .procs_per_node
         .or(slots.or(implied).map(ProcCount::Number)))
@@ -44,7 +48,7 @@ pub fn rank_count(
 /// Records the count. Under the per-node launcher the node itself is the one rank.
 pub fn set_rank_count(group: &GroupSpec, facts: &mut NodeFacts, count: u32) {
     facts.prepared.procs_inside = count;
-    facts.procs = if group.launcher == Launcher::PerNode {
+    facts.procs = if group.launcher.is_per_node() {
         1
     } else {
         count

@@ -19,6 +19,8 @@ pub enum JobStep {
     ExportForced,
     MakeDir(Template),
     Setup(Setup),
+    /// Hides the GPUs of a node's other roles.
+    ShareGpus,
     CountRanks,
     Clean(Template),
     Sync(Uv, Duration),
@@ -73,6 +75,7 @@ fn syncs(group: &GroupSpec) -> impl Iterator<Item = JobStep> {
 pub fn needs_python(group: &GroupSpec) -> bool {
     group.command.program != Program::Executable
         || matches!(group.launcher, Launcher::Accelerate(_))
+        || group.is_ray_node()
         || group
             .fields()
             .iter()
@@ -99,7 +102,9 @@ pub fn job_steps(group: &GroupSpec, stage: &Stage) -> Vec<JobStep> {
             steps.push(JobStep::ExportForced);
             steps.extend(make_dirs);
             steps.extend(group.setup.iter().cloned().map(JobStep::Setup));
-            steps.extend([JobStep::ExportForced, JobStep::CountRanks]);
+            steps.push(JobStep::ExportForced);
+            steps.extend(group.role.is_some().then_some(JobStep::ShareGpus));
+            steps.push(JobStep::CountRanks);
         }
         Stage::Once => {
             steps.extend(group.dirs.clean.iter().cloned().map(JobStep::Clean));
@@ -110,7 +115,7 @@ pub fn job_steps(group: &GroupSpec, stage: &Stage) -> Vec<JobStep> {
                 steps.extend(hooks(&group.hooks.once));
             }
         }
-        Stage::ChooseCheckpoint(_) => {}
+        Stage::ChooseCheckpoint(_) | Stage::ReservePorts(_) => {}
         Stage::Before { .. } => {
             steps.extend([
                 JobStep::ActivateNew { last_chance: true },
@@ -158,6 +163,7 @@ impl JobStep {
             self,
             ExportSettings
                 | ExportForced
+                | ShareGpus
                 | CountRanks
                 | ActivateNew { .. }
                 | FindPython
@@ -196,6 +202,7 @@ impl fmt::Display for JobStep {
                 ),
                 SetupAction::Show(names) => write!(f, "show the paths of {}", names.join(", ")),
             },
+            Self::ShareGpus => write!(f, "take the role's GPUs"),
             Self::CountRanks => write!(f, "count the ranks"),
             Self::Clean(path) => write!(f, "empty {path}"),
             Self::Sync(uv, _) => {

@@ -72,6 +72,20 @@ pub enum LaunchMode {
 }
 
 impl LaunchMode {
+    /// For a plan, in the place of an allocation.
+    pub fn assumed(count: u32) -> Self {
+        let nodes = (0..count)
+            .map(|position| Host {
+                name: format!("<node {position}>"),
+                slots: None,
+            })
+            .collect();
+        Self::Allocated {
+            nodes,
+            size: JobSize::exactly(count),
+        }
+    }
+
     /// Whether nodes beyond the job's own can be had.
     pub fn takes_spares(&self) -> bool {
         match self {

@@ -46,6 +46,32 @@ pub fn set_variables(node: &Node, plan: &mut Draft) {
             ]);
         }
         Launcher::Jax => set_for_jax(node, plan),
+        Launcher::Ray(_) => hide_mpi(node, plan),
+    }
+}
+
+/// With these, a library in one of Ray's workers takes itself for a task of the scheduler's step.
+fn hide_mpi(node: &Node, plan: &mut Draft) {
+    const OF_MPI: [&str; 7] = [
+        "PMI_*",
+        "PMIX_*",
+        "MPI_*",
+        "OMPI_*",
+        "I_MPI_*",
+        "SLURM_MPI_*",
+        "SLURM_PMI*",
+    ];
+    for name in node
+        .facts
+        .env
+        .keys()
+        .filter(|name| rankrun_text::matches_any(&OF_MPI, name))
+    {
+        plan.put(
+            name,
+            None::<&str>,
+            "the launcher: Ray must not see MPI's variables",
+        );
     }
 }
 

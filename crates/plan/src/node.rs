@@ -1,8 +1,10 @@
 //! The inputs to one node's plan.
 
 use rankrun_model::spec::GroupSpec;
-use rankrun_model::{Assignment, NodeFacts, RunInfo};
+use rankrun_model::{Assignment, NodeFacts, Position, RunInfo};
 use std::path::PathBuf;
+
+use crate::Scope;
 
 /// Everything that one node's plan depends on.
 #[derive(Clone, Copy)]
@@ -17,6 +19,25 @@ pub struct Node<'a> {
 }
 
 impl Node<'_> {
+    pub fn scope(&self) -> Scope<'_> {
+        let Assignment {
+            attempt,
+            place,
+            nodes,
+            ..
+        } = *self.assignment;
+        Scope {
+            group: self.group,
+            run: self.run,
+            facts: self.facts,
+            position: Some(Position {
+                attempt,
+                node_rank: place.node_rank,
+                nodes,
+            }),
+        }
+    }
+
     /// A folder of torchrun's layout, for this attempt.
     pub(crate) fn attempt_dir(&self) -> Option<PathBuf> {
         Some(

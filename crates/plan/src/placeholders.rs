@@ -1,12 +1,12 @@
 //! Fills a template's holes for one rank.
 
+use crate::Node;
 use crate::PlanError;
 use crate::draft::Draft;
 use crate::scope::variable_of;
-use crate::{Node, Scope};
+use rankrun_model::LocalRank;
 use rankrun_model::spec::Template;
 use rankrun_model::spec::template::NEEDED;
-use rankrun_model::{LocalRank, Position};
 use rankrun_text::arithmetic::{self, ArithmeticError};
 
 impl Node<'_> {
@@ -30,16 +30,7 @@ impl Node<'_> {
                 .map(|local| self.of_rank(field, local));
             return Some(each.collect::<Option<Vec<_>>>()?.join(","));
         }
-        let scope = Scope {
-            group: self.group,
-            run: self.run,
-            facts: self.facts,
-            position: Some(Position {
-                attempt: assignment.attempt,
-                node_rank: assignment.place.node_rank,
-                nodes: assignment.nodes,
-            }),
-        };
+
         Some(match field {
             "role" => self.group.torch.role.clone(),
             "world_size" => assignment.world_size.to_string(),
@@ -48,7 +39,7 @@ impl Node<'_> {
             }
             "main_address" => assignment.main_address.to_string(),
             "main_port" => assignment.port_text(),
-            _ => return scope.value(field),
+            _ => return self.scope().value(field),
         })
     }
 

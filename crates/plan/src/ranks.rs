@@ -3,7 +3,7 @@
 use crate::PlanError;
 use crate::draft::Draft;
 use crate::{Node, launchers, routes, variables};
-use rankrun_model::spec::{Argument, Program, Template, Wrap};
+use rankrun_model::spec::{Argument, Piece, Program, RoleField, RolePart, Template, Wrap};
 use rankrun_model::{Channel, RankPlan};
 use std::ffi::OsString;
 
@@ -12,17 +12,29 @@ const RUN_PATH: &str =
     "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
 
 impl Node<'_> {
+    /// One word, or one for each replica of a role.
+    fn words(&self, word: &Template, plan: &Draft) -> impl Iterator<Item = OsString> + use<> {
+        let is_list = matches!(&word.0[..], [Piece::Field { field }] if RoleField::parse(field).is_some_and(|field| matches!(field.part, RolePart::EachUrl(_))));
+        let text = self.fill(word, plan);
+        let each = is_list.then(|| Vec::from_iter(text.split(',').map(rankrun_text::to_os)));
+        (!is_list)
+            .then(|| rankrun_text::to_os(&text))
+            .into_iter()
+            .chain(each.into_iter().flatten())
+    }
+
     fn argv(&self, plan: &Draft) -> Result<Vec<OsString>, PlanError> {
         let group = self.group;
         let python = self.facts.python.clone().unwrap_or("python".into());
         let lead: &[&str] = match group.command.program {
+            _ if group.is_ray_node() => &["-u", "-c", include_str!("../python/ray_start.py")],
             Program::Executable => &[],
             Program::Script => &["-u"],
             Program::Module => &["-u", "-m"],
             Program::RunPath => &["-u", "-c", RUN_PATH],
         };
-        let fill = |word| rankrun_text::to_os(&self.fill(word, plan));
-        let mut words: Vec<_> = group.command.words.iter().map(fill).collect();
+        let fill = |word| self.words(word, plan);
+        let mut words: Vec<_> = group.command.words.iter().flat_map(fill).collect();
         launchers::add_arguments(self, plan.local_rank, &mut words);
         let on_restart = group
             .restart
@@ -34,14 +46,22 @@ impl Node<'_> {
             .iter()
             .flat_map(|golden| &golden.resume)
             .filter(|_| self.facts.prepared.resumed);
+        let by_node = group
+            .role
+            .iter()
+            .flat_map(|role| match self.assignment.place.node_rank.0 {
+                0 => &role.first_node_arguments,
+                _ => &role.other_node_arguments,
+            });
         for Argument(argument) in group
             .arguments
             .iter()
+            .chain(by_node)
             .chain(resume.flat_map(|resume| &resume.arguments))
             .chain(on_restart.filter(|_| !self.facts.prepared.resumed))
         {
             if self.has_values(argument, plan)? {
-                words.extend(argument.iter().map(fill));
+                words.extend(argument.iter().flat_map(fill));
             }
         }
         let is_chosen = |wrap: &&Wrap| wrap.ranks.contains(&self.assignment.place, plan.local_rank);
@@ -54,7 +74,7 @@ impl Node<'_> {
             .then_some(python.into())
             .into_iter()
             .chain(lead.iter().map(OsString::from));
-        Ok(wrapper.map(fill).chain(lead).chain(words).collect())
+        Ok(wrapper.flat_map(fill).chain(lead).chain(words).collect())
     }
 }
 

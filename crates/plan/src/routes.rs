@@ -15,6 +15,8 @@ pub fn route(node: &Node, plan: &Draft, channel: Channel) -> Route {
         route.console = None;
     } else if route.console.is_some() && prefix.is_some() {
         route.console.clone_from(&prefix);
+    } else if node.group.role.is_some() && route.console.is_some() {
+        route.console = Some(format!("[{}:{}] ", node.group.name, plan.rank));
     }
     if let Some(path) = &logs.path {
         let is_ranks_own = path

@@ -2,8 +2,8 @@
 
 use crate::env_rules;
 use rankrun_model::spec::template::NEEDED;
-use rankrun_model::spec::{GroupSpec, JobSpec, Template, paths};
-use rankrun_model::{Environment, NodeFacts, Position, RunInfo, RunState, StoreOwner};
+use rankrun_model::spec::{GroupSpec, JobSpec, Template, paths, ray};
+use rankrun_model::{Environment, NodeFacts, NodeRank, Position, RunInfo, RunState, StoreOwner};
 use rankrun_text::{from_os, to_path};
 use std::path::{Path, PathBuf};
 
@@ -44,6 +44,12 @@ pub fn run_dir(
         .or_else(|| job.run_dir_pattern.as_ref().map(by_pattern))
 }
 
+/// Ray's node-local directory. Its sockets are below it, so the path must be short.
+/// Nodes may share their `/tmp`.
+pub fn ray_dir(run: &RunInfo, node_rank: NodeRank) -> PathBuf {
+    format!("/tmp/rankrun-ray-{:.8}-{node_rank}", run.uuid.as_str()).into()
+}
+
 /// The variable that `field` reads, if it reads one.
 pub fn variable_of(field: &str) -> Option<&str> {
     field.strip_prefix("env.").or(field.strip_prefix(NEEDED))
@@ -68,6 +74,8 @@ impl Scope<'_> {
         let minutes = |count: Option<i64>| count.map(|n| n.to_string()).unwrap_or_default();
         Some(match field {
             "host" => facts.host.clone(),
+            // A role's record is `roles/NAME` in the job's.
+            "run_dir" if self.group.role.is_some() => from_os(self.run.dir.parent()?.parent()?),
             "run_dir" => from_os(&self.run.dir),
             "workdir" => from_os(&facts.cwd),
             "checkpoint" => facts.prepared.checkpoint.clone()?,
@@ -80,8 +88,52 @@ impl Scope<'_> {
             "minutes_to_train" => {
                 minutes(span.map(|(start, end)| minutes_to_train((end - start) / 60)))
             }
-            _ => return at_start(state, self.run, field),
+            _ => return at_start(state, self.run, field).or_else(|| self.of_role(field)),
         })
+    }
+
+    fn of_role(&self, field: &str) -> Option<String> {
+        let role = self.group.role.as_ref()?;
+        Some(match field {
+            "role" => role.name.clone(),
+            "role_dir" => from_os(&self.run.dir),
+            "replica" => role.replica.to_string(),
+            "replicas" => role.replica_count().to_string(),
+            ray::TEMP_DIR => from_os(ray_dir(self.run, self.position?.node_rank)),
+            _ => self
+                .facts
+                .prepared
+                .endpoints
+                .as_ref()?
+                .value(field, role.replica)?,
+        })
+    }
+
+    /// How a role's hooks and ranks learn who they are, and their ports.
+    pub fn role_variables(&self) -> Environment {
+        let Some(role) = &self.group.role else {
+            return Environment::new();
+        };
+        let ports = role.ports.iter().map(|name| format!("port.{name}"));
+        self.as_variables(
+            ["run_id", "run_dir", "role", "replica", "address"]
+                .map(String::from)
+                .into_iter()
+                .chain(ports),
+        )
+    }
+
+    fn as_variables(&self, fields: impl IntoIterator<Item: AsRef<str>>) -> Environment {
+        let named = |field: &str| {
+            Some((
+                format!("RANKRUN_{}", field.to_ascii_uppercase().replace('.', "_")),
+                self.value(field)?,
+            ))
+        };
+        fields
+            .into_iter()
+            .filter_map(|field| named(field.as_ref()))
+            .collect()
     }
 
     /// `None` where a placeholder in it has no value yet. `env` gives `{env.NAME}`.
@@ -151,11 +203,10 @@ impl Scope<'_> {
             "node_rank",
             "nodes",
         ];
-        let named = |field: &&str| {
-            let name = format!("RANKRUN_{}", field.to_ascii_uppercase());
-            Some((name, self.value(field)?))
-        };
-        FIELDS.iter().filter_map(named).collect()
+        self.as_variables(FIELDS)
+            .into_iter()
+            .chain(self.role_variables())
+            .collect()
     }
 }
 

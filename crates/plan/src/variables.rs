@@ -4,13 +4,13 @@ use crate::PlanError;
 use crate::draft::Draft;
 use crate::{Node, env_rules, launchers};
 use rankrun_model::StoreOwner;
-use rankrun_model::spec::Launcher;
+
 use rankrun_text::{from_os, to_path};
 
 /// Later layers win.
 pub fn set_all(node: &Node, plan: &mut Draft) -> Result<(), PlanError> {
     let prepared = &node.facts.prepared;
-    let is_rank = node.group.launcher != Launcher::PerNode;
+    let is_rank = !node.group.launcher.is_per_node();
 
     if node.group.behaviour.sets_shell_variables
         && node
@@ -27,6 +27,9 @@ pub fn set_all(node: &Node, plan: &mut Draft) -> Result<(), PlanError> {
     }
     if is_rank {
         set_rank_variables(node, plan);
+    }
+    for (name, value) in node.scope().role_variables() {
+        plan.set(&name, value, "the role");
     }
     if node.group.checkpoints.is_some() {
         let path = prepared.checkpoint.as_deref().unwrap_or("{checkpoint}");
@@ -78,6 +81,11 @@ fn set_rank_variables(node: &Node, plan: &mut Draft) {
     } else {
         "False"
     };
+    let run_id = if group.role.is_some() {
+        &run.id
+    } else {
+        &run.uuid
+    };
     let variables: [(&str, &dyn std::fmt::Display); 17] = [
         ("RANK", &rank),
         ("WORLD_SIZE", &assignment.world_size),
@@ -94,7 +102,7 @@ fn set_rank_variables(node: &Node, plan: &mut Draft) {
         ("TORCHELASTIC_MAX_RESTARTS", &group.restart.max),
         (
             "TORCHELASTIC_RUN_ID",
-            &group.rendezvous.id.as_deref().unwrap_or(run.uuid.as_str()),
+            &group.rendezvous.id.as_deref().unwrap_or(run_id.as_str()),
         ),
         ("TORCHELASTIC_USE_AGENT_STORE", &agent_store),
         ("TORCHELASTIC_ERROR_FILE", &error_file.unwrap_or_default()),

@@ -8,7 +8,11 @@ use std::path::PathBuf;
 /// With those that reading the job has found.
 pub fn warnings(draft: &JobDraft, env: &Environment) -> Vec<String> {
     let mut warnings = draft.warnings.clone();
-    if draft.group.checkpoints.is_none() && draft.group.fields().contains(&"checkpoint") {
+    if draft
+        .groups()
+        .iter()
+        .any(|group| group.checkpoints.is_none() && group.fields().contains(&"checkpoint"))
+    {
         warnings.push("{checkpoint} stays as it is, since the job has no `checkpoints` key".into());
     }
     warnings.extend(idle_gpus(draft, env));
@@ -17,7 +21,10 @@ pub fn warnings(draft: &JobDraft, env: &Environment) -> Vec<String> {
 
 fn idle_gpus(draft: &JobDraft, env: &Environment) -> Option<String> {
     let job = draft.finish();
-    let group: &GroupSpec = job.groups.first().filter(|_| !job.slurm.is_empty())?;
+    let group: &GroupSpec = job
+        .groups
+        .first()
+        .filter(|group| !job.slurm.is_empty() && group.role.is_none())?;
     // One process of these launchers drives all of a node's GPUs.
     let gpus = rankrun_scheduler::scheduler(env)
         .assume(&job)
@@ -39,6 +46,36 @@ fn idle_gpus(draft: &JobDraft, env: &Environment) -> Option<String> {
         "--nproc-per-node gpu"
     };
     (ranks < gpus).then(|| format!("{place}the job asks for {gpus} GPUs on each node, but starts only {} there; write {fix}, or ask for fewer", text::counted(ranks, "rank")))
+}
+
+/// Refuses roles that do not fit the nodes and GPUs that the job would get.
+pub fn roles_fit(draft: &JobDraft, env: &Environment) -> anyhow::Result<()> {
+    if draft.roles.is_empty() {
+        return Ok(());
+    }
+    // A job that is submitted from within an allocation gets one of its own.
+    let mut launch =
+        rankrun_scheduler::Launch::unplaced(draft.finish(), Default::default(), env.clone());
+    let (least, listed) = (
+        rankrun_plan::roles::nodes_needed(&launch.job.groups).0,
+        launch.job.hosts.len() as u32,
+    );
+    let assumed = rankrun_scheduler::scheduler(env).assume(&launch.job);
+    launch.assume_nodes(
+        assumed
+            .nodes
+            .or(Some(listed).filter(|count| *count > 0))
+            .unwrap_or(least),
+    )?;
+    for (claims, gpus) in launch
+        .gpu_claims
+        .iter()
+        .flatten()
+        .zip(assumed.gpus_per_node.into_iter().cycle())
+    {
+        claims.own(gpus)?;
+    }
+    Ok(())
 }
 
 /// The script of a torchrun command, if it is not there.

@@ -167,6 +167,15 @@ impl CommandLine {
             (vec![self.script_job(&env, nearest_command)?], None)
         };
         debug_log::mask(jobs[0].draft.finish().masker(&env));
+        if matches!(action, Action::Check | Action::Submit) {
+            jobs.iter()
+                .try_for_each(|job| check::roles_fit(&job.draft, &env))?;
+        }
+        if flags.has("role") && action != Action::Plan && !jobs[0].draft.roles.is_empty() {
+            bail!(
+                "--role: a job runs all its roles; `--set roles.NAME.enabled=false` leaves one out"
+            );
+        }
         let is_sweep = !jobs[0].swept.is_empty();
         if is_sweep {
             sweep::refuse_shared_checkpoints(&jobs)?;

@@ -251,7 +251,14 @@ impl<'a> JobLoader<'a> {
             flags.apply_to_file(&mut job, env, &current_dir()?)?;
         }
         if !flags.trailing.is_empty() {
-            job.group.arguments.push(Argument(
+            let mut takers = job.roles.iter_mut().filter(|role| !role.is_service());
+            let group = match (takers.next(), takers.next()) {
+                (Some(_), Some(_)) => bail!(
+                    "several roles could take the arguments after --; use --set roles.NAME.args.FLAG=VALUE"
+                ),
+                (only, _) => only.unwrap_or(&mut job.group),
+            };
+            group.arguments.push(Argument(
                 flags.trailing.iter().map(Template::text).collect(),
             ));
         }
@@ -265,6 +272,12 @@ fn revive(
     given: Environment,
     env: &Environment,
 ) -> Result<(JobDraft, RunState)> {
+    if let Some(role) = stored.load().0.group.role {
+        bail!(
+            "this is only the role {} of a job; name the job's own run",
+            role.group_name()
+        );
+    }
     let names = stored.secret_names();
     let (given_secrets, changes): (Environment, _) = given
         .into_iter()

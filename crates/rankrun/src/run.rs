@@ -43,6 +43,11 @@ pub fn decide(job: JobSpec, state: RunState, env: Environment) -> Result<Launch>
 /// Runs the job and exits with its status. Call it before any thread exists.
 pub fn run(job: JobSpec, state: RunState, env: Environment, view: View) -> Result<Infallible> {
     let mut launch = decide(job, state, env)?;
+    if let Some(nodes) = launch.assumed_nodes {
+        bail!(
+            "the roles need {nodes} nodes, and nothing says where they are; use `rankrun submit` or --hosts"
+        );
+    }
     for GroupLaunch { spec, mode, .. } in launch.groups() {
         if let Some(nodes) = mode.nodes_lacking(spec) {
             bail!(

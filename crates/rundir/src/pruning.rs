@@ -17,15 +17,28 @@ const OWN_FILES: [&str; 8] = [
     "report.html",
     "summary.json",
 ];
-const OWN_FOLDERS: [&str; 8] = [
-    "code", "debug", "dumps", "plans", "requests", "logs", "monitor", "steps",
+const OWN_FOLDERS: [&str; 9] = [
+    "ray", "code", "debug", "dumps", "plans", "requests", "logs", "monitor", "steps",
 ];
 
 impl RunDir {
     /// What rankrun wrote, each with its size. A folder follows its files, and the events come last,
     /// so that a removal that was cut short can be repeated.
     pub fn own_files(&self) -> Vec<(PathBuf, u64)> {
-        let mut found = Vec::new();
+        let (mut found, roles) = (Vec::new(), self.roles());
+        for role in &roles {
+            found.extend(role.dir.own_files());
+        }
+        let folders = roles.iter().map(|role| role.dir.path().to_owned()).chain(
+            roles
+                .first()
+                .map(|_| self.path().join(crate::roles::FOLDER)),
+        );
+        found.extend(
+            folders
+                .filter(|folder| folder.is_dir())
+                .map(|folder| (folder, 0)),
+        );
         for name in OWN_FOLDERS.iter().chain(&OWN_FILES).chain(&[EVENTS]) {
             walk(self.path().join(name), &mut found);
         }
@@ -58,7 +71,7 @@ fn is_foreign(path: &Path) -> bool {
             .is_some_and(|(_, pid)| pid.parse::<u32>().is_ok())
     };
     match path.parent().map(name).as_deref() {
-        Some("code" | "dumps" | "logs") => !name(path).starts_with("attempt-"),
+        Some("code" | "dumps" | "logs" | "ray") => !name(path).starts_with("attempt-"),
         Some("debug") => !name(path).strip_suffix(".log").is_some_and(has_pid),
         _ => false,
     }

@@ -27,6 +27,19 @@ fn unfinished(dir: &RunDir, key: &str) -> Option<RunInfo> {
     Some(run)
 }
 
+/// Gives the event log, to go on with.
+pub(crate) fn reopen(dir: &RunDir) -> std::io::Result<File> {
+    let mut events = File::options().append(true).open(dir.path().join(EVENTS))?;
+    crate::dir::lock(&events, libc::F_OFD_SETLK).ignore("locking the event log");
+    // The last line may be torn.
+    if !fs::read(dir.path().join(EVENTS))?.ends_with(b"\n") {
+        events.write_all(b"\n")?;
+    }
+    // The event log keeps that outcome.
+    fs::remove_file(dir.path().join("summary.json")).ignore("removing the earlier summary");
+    Ok(events)
+}
+
 /// The run with this key that has not succeeded: in `named`, or else among the known runs.
 pub fn resume(env: &Environment, named: Option<RunDir>, key: &str) -> Option<NewRun> {
     let known = crate::list(env).into_iter().rev().map(|run| run.dir);
@@ -34,17 +47,7 @@ pub fn resume(env: &Environment, named: Option<RunDir>, key: &str) -> Option<New
         .into_iter()
         .chain(known)
         .find_map(|dir| unfinished(&dir, key).map(|found| (dir, found)))?;
-    let mut events = File::options()
-        .append(true)
-        .open(dir.path().join(EVENTS))
-        .ok()?;
-    crate::dir::lock(&events, libc::F_OFD_SETLK).ignore("locking the event log");
-    // The last line may be torn.
-    if !fs::read(dir.path().join(EVENTS)).ok()?.ends_with(b"\n") {
-        events.write_all(b"\n").ok()?;
-    }
-    // The event log keeps that outcome.
-    fs::remove_file(dir.path().join("summary.json")).ignore("removing the earlier summary");
+    let events = reopen(&dir).ok()?;
     let is_in_home = crate::runs::state_root(env).is_some_and(|home| dir.path().starts_with(home));
     let retention = Retention::from_env(env)
         .ok()

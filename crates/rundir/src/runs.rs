@@ -42,7 +42,7 @@ pub fn root(env: &Environment) -> Option<PathBuf> {
 }
 
 /// Creating the event log claims the folder, so that two runs never share one.
-fn claim(path: &Path) -> io::Result<File> {
+pub(crate) fn claim(path: &Path) -> io::Result<File> {
     rankrun_sys::files::create_dirs(path)?;
     let events = File::options()
         .append(true)
@@ -63,7 +63,7 @@ pub fn new_id(now: Timestamp) -> RunId {
     .expect("it holds only digits, letters and dashes")
 }
 
-fn new_uuid() -> RunId {
+pub(crate) fn new_uuid() -> RunId {
     RunId::try_from(uuid::Uuid::new_v4().to_string())
         .expect("it holds only digits, letters and dashes")
 }
@@ -84,26 +84,6 @@ impl RunDir {
             }
             None => Ok(()),
         }
-    }
-}
-
-impl NewRun {
-    /// In a job of several groups, each is recorded as a run of its own inside the job's.
-    pub fn for_group(&self, name: &str) -> Result<Self> {
-        let path = self.dir.path().join("groups").join(name);
-        let events = claim(&path).map_err(Error::file("make", &path))?;
-        let info = RunInfo {
-            uuid: new_uuid(),
-            dir: path.clone(),
-            ..self.info.clone()
-        };
-        Ok(Self {
-            dir: RunDir::at(path),
-            info,
-            retention: self.retention,
-            warning: None,
-            events,
-        })
     }
 }
 

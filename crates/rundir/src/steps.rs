@@ -9,6 +9,10 @@ use std::io::{self, Write};
 
 /// A name that another host chose, as one harmless part of a path.
 fn file_name(name: &str) -> String {
+    harmless(name, 60)
+}
+
+fn harmless(name: &str, longest: usize) -> String {
     let plain = |c: char| {
         if c.is_alphanumeric() || "-._".contains(c) {
             c
@@ -19,7 +23,7 @@ fn file_name(name: &str) -> String {
     format!(
         "{}{}",
         if name.starts_with('.') { "_" } else { "" },
-        name.chars().take(60).map(plain).collect::<String>()
+        name.chars().take(longest).map(plain).collect::<String>()
     )
 }
 
@@ -41,6 +45,24 @@ impl RunDir {
                 .path()
                 .join(format!("dumps/attempt-{attempt}"))
                 .join(file_name(name)),
+        )?
+        .write_all(bytes)
+    }
+
+    /// Adds to `ray/attempt-N/HOST/NAME`.
+    pub fn append_ray_log(
+        &self,
+        attempt: Attempt,
+        host: &str,
+        name: &str,
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        append_to(
+            &self
+                .path()
+                .join(format!("ray/attempt-{attempt}"))
+                .join(file_name(host))
+                .join(harmless(name, 200)),
         )?
         .write_all(bytes)
     }

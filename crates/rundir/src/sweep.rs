@@ -5,6 +5,7 @@ use crate::dir::lock;
 use crate::error::{Error, Result};
 use crate::stored::StoredJob;
 use jiff::Timestamp;
+use rankrun_model::spec::{GroupSpec, JobDraft, JobSpec};
 use rankrun_model::{Environment, RunId};
 use rankrun_sys::Ignore;
 use serde::{Deserialize, Serialize};
@@ -40,7 +41,23 @@ pub struct Trial {
 
 /// Two jobs that share it compute the same. Where and how long they may run, and the code, do not count.
 pub fn fingerprint(job: &StoredJob) -> String {
-    let rankrun_model::spec::JobDraft { job, group, .. } = job.load().0;
+    let JobDraft {
+        job, group, roles, ..
+    } = job.load().0;
+    let of_roles = roles
+        .iter()
+        .map(|role| serde_json::json!([decisive(&job, role), role.role]).to_string());
+    let whole: String = [decisive(&job, &group).to_string()]
+        .into_iter()
+        .chain(of_roles)
+        .collect();
+    Sha256::digest(whole)[..16]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+fn decisive(job: &JobSpec, group: &GroupSpec) -> serde_json::Value {
     let settings: Environment = group
         .settings
         .iter()
@@ -50,7 +67,7 @@ pub fn fingerprint(job: &StoredJob) -> String {
         .map(|hooks| Vec::from_iter(hooks.iter().map(|hook| &hook.run)));
     let image = group.container.as_ref().map(|container| &container.image);
     let workdir = rankrun_text::from_os(&job.workdir);
-    let decisive = serde_json::json!([
+    serde_json::json!([
         job.name,
         workdir,
         group.command,
@@ -62,11 +79,7 @@ pub fn fingerprint(job: &StoredJob) -> String {
         image,
         group.nodes,
         group.procs_per_node
-    ]);
-    Sha256::digest(decisive.to_string())[..16]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    ])
 }
 
 impl Sweep {

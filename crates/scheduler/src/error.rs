@@ -9,6 +9,8 @@ pub enum Error {
     Variable(#[from] rankrun_text::ParseError),
     #[error(transparent)]
     LaunchMode(#[from] rankrun_plan::LaunchModeError),
+    #[error(transparent)]
+    Roles(#[from] rankrun_plan::roles::RoleError),
     /// The scheduler would not take the job, and has said why.
     #[error("{0} refused the job\n  hint: --dry-run shows what was submitted")]
     Refused(&'static str),

@@ -6,6 +6,7 @@ use rankrun_control::wire::MpiLaunch;
 use rankrun_model::spec::{GroupSpec, JobSpec, PortRange};
 use rankrun_model::{AllocationStatus, Cause, Environment, GroupId, RunState};
 use rankrun_plan::LaunchMode;
+use rankrun_plan::roles::gpus::GpuClaims;
 use rankrun_sys::process::Children;
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -22,6 +23,10 @@ pub struct Launch {
     pub allocation: Rc<dyn Allocation>,
     /// One for each group.
     pub modes: Vec<LaunchMode>,
+    /// In a job with roles, for each group and each of its nodes.
+    pub gpu_claims: Vec<Vec<GpuClaims>>,
+    /// The roles need so many nodes and have none, so they can be planned but not run.
+    pub assumed_nodes: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,11 +46,16 @@ impl Launch {
         })
     }
 
+    /// `position` counts among the group's nodes.
+    pub fn gpu_claims_of(&self, group: GroupId, position: usize) -> Option<&GpuClaims> {
+        self.gpu_claims.get(group.0 as usize)?.get(position)
+    }
+
     /// The group whose agent runs in the launcher's own process. A process is the subreaper of one
-    /// group at most, so in a job of several each has agents of its own.
+    /// group at most, so in a job with roles each has agents of its own.
     pub fn hosted_group(&self) -> Option<GroupLaunch<'_>> {
         self.groups()
-            .find(|group| self.job.groups.len() == 1 && group.mode.nodes().is_empty())
+            .find(|group| group.spec.role.is_none() && group.mode.nodes().is_empty())
     }
 
     /// Whether the run may use this one of the hosts or of the allocated nodes.

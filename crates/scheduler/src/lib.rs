@@ -10,6 +10,7 @@ mod local;
 pub mod mpi;
 mod queue;
 mod relay;
+mod roles;
 pub mod slurm;
 mod ssh;
 
@@ -21,8 +22,8 @@ pub use queue::{
 };
 pub use ssh::command_on;
 
-use rankrun_model::Environment;
-use rankrun_model::spec::GroupSpec;
+use rankrun_model::spec::{GroupSpec, JobSpec};
+use rankrun_model::{Environment, RunState};
 use rankrun_plan::LaunchMode;
 use std::rc::Rc;
 
@@ -40,20 +41,25 @@ pub fn current_allocation(env: &Environment) -> Rc<dyn Allocation> {
 }
 
 impl Launch {
-    /// Decides how the agents of each group come to run.
-    pub fn new(
-        job: rankrun_model::spec::JobSpec,
-        state: rankrun_model::RunState,
-        env: Environment,
-    ) -> Result<Self, Error> {
-        let allocation = current_allocation(&env);
-        let mut launch = Self {
+    /// Its groups have no launch modes yet.
+    pub fn unplaced(job: JobSpec, state: RunState, env: Environment) -> Self {
+        Self {
             job,
             state,
+            allocation: current_allocation(&env),
             env,
-            allocation,
             modes: Vec::new(),
-        };
+            gpu_claims: Vec::new(),
+            assumed_nodes: None,
+        }
+    }
+
+    /// Decides how the agents of each group come to run.
+    pub fn new(job: JobSpec, state: RunState, env: Environment) -> Result<Self, Error> {
+        let mut launch = Self::unplaced(job, state, env);
+        if launch.job.has_roles() {
+            return launch.place_roles().map(|()| launch);
+        }
         launch.modes = launch
             .job
             .groups
@@ -66,7 +72,7 @@ impl Launch {
     fn mode_of(&self, group: &GroupSpec) -> Result<LaunchMode, Error> {
         for allocation in [&ssh::Ssh, &*self.allocation] {
             if let Some(mode) = allocation.launch_mode(self, group)? {
-                return check_mode(self, group, mode);
+                return check_mode(group, mode);
             }
         }
         let mode = rankrun_plan::launch_mode::detect_launch_mode(
@@ -74,7 +80,7 @@ impl Launch {
             &self.env,
             rankrun_sys::network::full_host_name,
         );
-        check_mode(self, group, mode?)
+        check_mode(group, mode?)
     }
 
     /// What starts the agents in this mode.
@@ -87,17 +93,13 @@ impl Launch {
     }
 }
 
-fn check_mode(launch: &Launch, group: &GroupSpec, mode: LaunchMode) -> Result<LaunchMode, Error> {
+fn check_mode(group: &GroupSpec, mode: LaunchMode) -> Result<LaunchMode, Error> {
     let is_started_on_each_node =
         matches!(mode, LaunchMode::Join(_)) && mode.nodes_lacking(group).is_none();
     if is_started_on_each_node && group.launcher == rankrun_model::spec::Launcher::Mpi {
         Err(Error::usage(
             "an MPI job is started once, not on each node: leave out srun, --node-rank and --rdzv-endpoint, \
              and use --nnodes in an allocation or --hosts outside one",
-        ))
-    } else if is_started_on_each_node && launch.job.groups.len() > 1 {
-        Err(Error::usage(
-            "a job of several groups is started once, not on each node",
         ))
     } else {
         Ok(mode)

@@ -81,3 +81,16 @@ pub fn is_nearly_full(path: &Path) -> bool {
         disk.blocks() > 0 && disk.blocks_available() * disk.fragment_size() < 1 << 30
     })
 }
+
+/// At most the last `longest` bytes. It starts at a whole line, since half of a secret would not be recognised.
+pub fn read_end(path: &Path, longest: u64) -> io::Result<String> {
+    let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    let start = file.metadata()?.len().saturating_sub(longest);
+    io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
+    file.take(longest).read_to_end(&mut bytes)?;
+    let text = rankrun_text::decode(&bytes);
+    Ok(match start {
+        0 => text.into(),
+        _ => text.split_once('\n').unwrap_or_default().1.into(),
+    })
+}

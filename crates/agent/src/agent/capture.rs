@@ -1,6 +1,7 @@
 //! Reads a rank's stdout and stderr, through pipes or pseudo-terminals.
 
 use super::progress::ProgressReporter;
+use crate::probe::Prober;
 use crate::terminals::Terminals;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
@@ -62,6 +63,7 @@ struct Reader {
     epoch: Instant,
     rank: Rank,
     progress: Rc<ProgressReporter>,
+    prober: Option<Rc<Prober>>,
 }
 
 impl Reader {
@@ -79,6 +81,9 @@ impl Reader {
                         .push(self.epoch.elapsed(), self.channel, &buffer[..len]);
                     self.progress
                         .handle_output(self.rank, self.channel, &buffer[..len]);
+                    if let Some(prober) = &self.prober {
+                        prober.handle_output(self.rank, self.channel, &buffer[..len]);
+                    }
                 });
                 Ok(true)
             }
@@ -112,6 +117,7 @@ impl Capture {
         terminals: Terminals,
         epoch: Instant,
         progress: &Rc<ProgressReporter>,
+        prober: Option<&Rc<Prober>>,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
         let mut capture = Self {
             readers: Vec::new(),
@@ -142,6 +148,7 @@ impl Capture {
                 epoch,
                 rank: plan.rank,
                 progress: Rc::clone(progress),
+                prober: prober.cloned(),
             });
             let (pumped, hub) = (Rc::clone(&reader), Rc::clone(hub));
             let task = tokio::task::spawn_local(async move { pumped.pump(&hub).await });

@@ -8,6 +8,7 @@ mod ranks;
 mod store;
 
 use crate::Error;
+use crate::probe::Prober;
 pub use store::StoreListener;
 
 use crate::checkpoints::{self, SaveWatcher};
@@ -76,6 +77,7 @@ pub struct Agent {
     store_port: u16,
     health: Rc<NodeHealth>,
     saves: Rc<SaveWatcher>,
+    ports: crate::ports::ReservedPorts,
     preloader: Option<Rc<Preloader>>,
     stage: Option<AbortHandle>,
     sweep: Option<AbortHandle>,
@@ -142,7 +144,7 @@ impl Agent {
             Duration::ZERO,
             config.join.clone(),
             config.group.stop.grace,
-            config.has_deadline,
+            config.coordinator_decides_term,
         );
         let lifelines = Lifelines::default();
         worker.supervision()?.spawn(supervise(
@@ -173,6 +175,7 @@ impl Agent {
             terminals: context.config.terminals,
             health: NodeHealth::new(&context),
             saves: SaveWatcher::new(&context),
+            ports: Default::default(),
             preloader: Preloader::for_job(&context),
             context,
             commands,
@@ -221,6 +224,8 @@ impl Agent {
     fn handle_signal(&mut self, event: SignalEvent) {
         match event {
             SignalEvent::Interrupt(interrupt) => self.tell(Input::Interrupt(interrupt)),
+            // A scheduler sends its checkpoint signal to every role, and a service would die of it.
+            SignalEvent::Pass(_) if self.context.config.group.is_service() => {}
             SignalEvent::Pass(signal) => self.tell(Input::Signal(signal)),
             SignalEvent::Resize => {
                 self.terminals = Terminals::of_this_process();
@@ -356,6 +361,7 @@ impl Agent {
             Command::DumpStacks { round } => self.stack_dump(round),
             Command::Profile(order) => self.profile(order),
             Command::WatchSaves { round } => self.saves.look_now(round),
+            Command::CheckHealth { round } => self.ranks.as_mut()?.check_health(round),
             Command::SignalGroups(signal) => self.ranks.as_mut()?.signal(signal, true),
             Command::SignalRanks(signal) => self.ranks.as_mut()?.signal(signal, false),
             Command::Linger => {
@@ -392,6 +398,12 @@ impl Agent {
             self.code.take(),
             Rc::clone(&self.saves),
         );
+        let ray_dir = self
+            .run
+            .as_ref()
+            .zip(self.facts.prepared.position)
+            .filter(|_| context.config.group.is_ray_node());
+        let ray_dir = ray_dir.map(|(run, position)| rankrun_plan::ray_dir(run, position.node_rank));
         let folders = self
             .subjects
             .iter()
@@ -402,6 +414,9 @@ impl Agent {
             let send_records = async {
                 saves.attempt_ended().await;
                 stack_dump::keep_timeout_dumps(&context, attempt, folders, run_dir).await;
+                if let Some(dir) = ray_dir {
+                    crate::ray::keep_logs(&context, attempt, dir).await;
+                }
                 if let Some(code) = code {
                     code.await.ignore("recording the code");
                 }
@@ -421,8 +436,18 @@ impl Agent {
         let (context, mut facts) = (Rc::clone(&self.context), Box::new(self.facts.clone()));
         let (health, preloader) = (Rc::clone(&self.health), self.preloader.clone());
         let (done, saves) = (self.done.clone(), Rc::clone(&self.saves));
+        let ports_taken = self.ports.follow(&stage, &facts.host);
         replace_task(&mut self.stage, async move {
-            let mut report = steps::run(&context, &run, &stage, &mut facts).await;
+            let mut report = match ports_taken {
+                Ok(ports_taken) => StageReport {
+                    ports_taken,
+                    ..steps::run(&context, &run, &stage, &mut facts).await
+                },
+                Err(cause) => StageReport {
+                    failure: Some(cause),
+                    ..StageReport::default()
+                },
+            };
             if report.failure.is_none() {
                 report.failure = health.prepare(&run, &stage, &mut facts).await.err();
             }
@@ -498,6 +523,10 @@ impl Agent {
             in_agent_step: config.in_agent_step,
         };
         let plans = rankrun_plan::plan(node)?;
+        ranks.probe_with(Prober::new(&self.context, node.scope()).await);
+        if config.group.is_ray_node() {
+            crate::ray::make_dir(&rankrun_plan::ray_dir(run, assignment.place.node_rank))?;
+        }
         self.health.attempt_began(run, facts, assignment);
         self.saves
             .attempt_began(assignment.attempt, assignment.place.node_rank.0 == 0);

@@ -6,6 +6,7 @@ use crate::context::Context;
 use crate::leftovers::Leftovers;
 use crate::mpi::{self, Order};
 use crate::preload::ForkedProcess;
+use crate::probe::Prober;
 use crate::python_bootstrap;
 use crate::rank_process::{Ending, exec};
 use crate::terminals::Terminals;
@@ -65,6 +66,7 @@ pub struct Ranks {
     masker: Masker,
     signalled: bool,
     progress: Rc<ProgressReporter>,
+    prober: Option<Rc<Prober>>,
     heartbeat: Option<PathBuf>,
     oom: Rc<RefCell<OomDetector>>,
     tasks: Vec<AbortHandle>,
@@ -138,11 +140,30 @@ impl Ranks {
             leftovers,
             masker,
             signalled: false,
+            prober: None,
             progress,
             heartbeat,
             oom,
             tasks,
         }
+    }
+
+    /// Call it before any rank starts, so that no line is missed.
+    pub fn probe_with(&mut self, prober: Option<Rc<Prober>>) {
+        self.tasks.extend(
+            prober
+                .clone()
+                .map(|prober| tokio::task::spawn_local(prober.watch()).abort_handle()),
+        );
+        self.prober = prober;
+    }
+
+    pub fn check_health(&mut self, round: rankrun_control::wire::Round) {
+        self.tasks.extend(
+            self.prober
+                .clone()
+                .map(|prober| tokio::task::spawn_local(prober.check(round)).abort_handle()),
+        );
     }
 
     /// Starts the next local rank. What becomes of it is reported.
@@ -166,6 +187,7 @@ impl Ranks {
             terminals,
             context.epoch,
             &self.progress,
+            self.prober.as_ref(),
         )?;
         let mut env = plan.environment(inherited);
         self.masker.learn_rank(plan);

@@ -2,8 +2,8 @@
 
 use super::becomes_true;
 use crate::context::{Context, run_blocking};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use rankrun_control::wire::{ToCoordinator, Upload};
+
+use rankrun_control::wire::Upload;
 use rankrun_model::Attempt;
 use rankrun_model::stack_dump::{Flight, FlightGroup};
 use rankrun_rundir::RunDir;
@@ -15,8 +15,6 @@ use std::time::Duration;
 
 /// A rank that holds the GIL never answers.
 const TIMEOUT: Duration = Duration::from_secs(2);
-
-const UPLOAD: usize = 32 << 10;
 
 pub async fn ask(prefix: &Path) {
     let done = prefix.with_extension("dumped");
@@ -110,15 +108,13 @@ pub async fn keep_timeout_dumps(
         };
         match run_blocking(store_or_read).await {
             Ok(unsent) => {
-                for part in unsent.chunks(UPLOAD) {
-                    context.room_to_upload().await;
-                    context.send(ToCoordinator::Upload(Upload::Dump {
+                context
+                    .upload(&unsent, |base64| Upload::Dump {
                         attempt,
                         name: name.clone(),
-                        base64: BASE64_STANDARD.encode(part),
-                    }));
-                    tokio::task::yield_now().await;
-                }
+                        base64,
+                    })
+                    .await
             }
             Err(error) => context.notice(format!("warning: cannot keep the dump {name}: {error}")),
         }

@@ -6,6 +6,7 @@ use rankrun_model::findings::Check;
 use rankrun_model::spec::bind::Machine;
 use rankrun_model::spec::{GroupSpec, Launcher, ProcCount};
 use rankrun_model::{Cause, Environment, Kind, NodeFacts, RunInfo};
+use rankrun_plan::roles::gpus::{self, GpuClaims};
 use rankrun_plan::{JobStep, Scope, Step, activation, env_layers};
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,8 @@ pub struct Inspector {
     pub slots: Option<u32>,
     /// The launcher's interpreter, to be used where this node has it too.
     pub python: Option<PathBuf>,
+    /// In a job with roles.
+    pub gpu_claims: Option<GpuClaims>,
 }
 
 /// A node lacks something that the job needs.
@@ -33,9 +36,30 @@ impl Inspector {
     pub fn may_block(step: &Step) -> bool {
         match step {
             Step::CountProcs(wanted) => !matches!(wanted, ProcCount::Number(_)),
-            Step::Job(step) => **step == JobStep::CountRanks,
+            Step::Job(step) => matches!(**step, JobStep::CountRanks | JobStep::ShareGpus),
             _ => false,
         }
+    }
+
+    fn share_gpus(&self, env: &Environment, facts: &mut NodeFacts) -> Result<(), Box<Cause>> {
+        let Some(claims) = self
+            .gpu_claims
+            .as_ref()
+            .filter(|claims| claims.restricts() || claims.assumed.is_some())
+        else {
+            return Ok(());
+        };
+        let count = || crate::hardware::gpu_count(&self.group.bind.machine, env);
+        let offered = claims
+            .assumed
+            .map_or_else(count, Ok)
+            .map_err(|why| lacks(facts, why))?;
+        let own = claims.own(offered).map_err(|why| lacks(facts, why))?;
+        facts.prepared.own_gpus = Some(own.as_ref().map_or(offered, |own| own.len() as u32));
+        if let Some(own) = own.filter(|_| claims.restricts()) {
+            facts.set_up(gpus::show_only(own, env));
+        }
+        Ok(())
     }
 
     /// Any other step is left alone.
@@ -82,9 +106,16 @@ impl Inspector {
             Step::Job(step) => match **step {
                 JobStep::ExportSettings => facts.set_up(env_layers::first_layer(&scope)),
                 JobStep::ExportForced => facts.set_up(env_layers::forced_layer(&scope)),
+                JobStep::ShareGpus => self.share_gpus(&scope.environment(), facts)?,
                 JobStep::CountRanks => {
-                    let (ranks, gpus) = count_ranks(group, self.slots, &scope.environment())
-                        .map_err(|why| lacks(facts, why))?;
+                    let assumed = facts.prepared.own_gpus.filter(|_| {
+                        self.gpu_claims
+                            .as_ref()
+                            .is_some_and(|claims| claims.assumed.is_some())
+                    });
+                    let (ranks, gpus) =
+                        count_ranks(group, self.slots, assumed, &scope.environment())
+                            .map_err(|why| lacks(facts, why))?;
                     activation::set_rank_count(group, facts, ranks);
                     facts.prepared.gpus = gpus;
                 }
@@ -137,13 +168,19 @@ fn find_python(
 }
 
 /// The node's ranks, and the GPUs that they share where a launcher must know. It may block.
+/// A plan may have `assumed` a number of GPUs.
 fn count_ranks(
     group: &GroupSpec,
     slots: Option<u32>,
+    assumed: Option<u32>,
     env: &Environment,
 ) -> Result<(u32, u32), Error> {
-    let gpus = || count_procs(ProcCount::Gpu, &group.bind.machine, env).unwrap_or(0);
+    let gpus = || {
+        assumed
+            .unwrap_or_else(|| count_procs(ProcCount::Gpu, &group.bind.machine, env).unwrap_or(0))
+    };
     let ranks = match activation::rank_count(group, slots, env)? {
+        Some(ProcCount::Gpu | ProcCount::Auto) if assumed > Some(0) => gpus(),
         Some(wanted) => count_procs(wanted, &group.bind.machine, env)?,
         None => gpus().max(1),
     };

@@ -39,6 +39,7 @@ pub async fn run(
         run: run.clone(),
         slots: config.slots,
         python: config.python.clone(),
+        gpu_claims: config.gpu_claims.clone(),
     };
     if let Stage::Before {
         attempt,
@@ -46,8 +47,10 @@ pub async fn run(
         nodes,
         resumed,
         ref checkpoint,
+        ref endpoints,
     } = *stage
     {
+        facts.prepared.endpoints.clone_from(endpoints);
         crate::checkpoints::settle(context, run, facts, checkpoint.as_deref());
         facts.prepared.resumed = resumed;
         facts.prepared.position = Some(Position {
@@ -69,7 +72,16 @@ pub async fn run(
             break;
         }
     }
-    outcome.finish(facts.procs, facts.prepared.nodes_in_use)
+    let named = facts
+        .interfaces
+        .iter()
+        .filter(|interface| Some(interface.name.as_str()) == facts.main_interface(&config.group));
+    StageReport {
+        address: named
+            .map(|interface| interface.address)
+            .min_by_key(std::net::IpAddr::is_ipv6),
+        ..outcome.finish(facts.procs, facts.prepared.nodes_in_use)
+    }
 }
 
 async fn run_step(

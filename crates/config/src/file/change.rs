@@ -128,6 +128,14 @@ fn merge(recorded: &mut Value, old: &Value, new: &Value, key: &str) -> Result<()
     Ok(())
 }
 
+/// All roles have the same.
+fn take_settings(draft: &mut JobDraft) -> Vec<Setting> {
+    for role in &mut draft.roles {
+        role.settings.clear();
+    }
+    std::mem::take(&mut draft.group.settings)
+}
+
 pub fn change_settings(
     mut recorded: JobDraft,
     given: &Environment,
@@ -137,7 +145,7 @@ pub fn change_settings(
     if given.is_empty() {
         return Ok(recorded);
     }
-    let mut settings = std::mem::take(&mut recorded.group.settings);
+    let mut settings = take_settings(&mut recorded);
     if let Some(source) = recorded.job.source.clone() {
         let (named, mut env) = (
             names(source.texts.values().chain(&source.sets)),
@@ -156,8 +164,12 @@ pub fn change_settings(
                 files: &files,
             };
             let mut draft = load(&rankrun_text::to_path(&source.file), &request)?;
-            let settings = std::mem::take(&mut draft.group.settings);
-            Ok::<_, Problems>((json!([draft.job, draft.group]), settings, draft.warnings))
+            let settings = take_settings(&mut draft);
+            Ok::<_, Problems>((
+                json!([draft.job, draft.group, draft.roles]),
+                settings,
+                draft.warnings,
+            ))
         };
         let typed = settings
             .iter()
@@ -168,11 +180,11 @@ pub fn change_settings(
         let (old, old_settings, _) = read(&typed)?;
         typed.extend(given.clone());
         let (new, new_settings, warnings) = read(&typed)?;
-        let mut merged = json!([recorded.job, recorded.group]);
+        let mut merged = json!([recorded.job, recorded.group, recorded.roles]);
         merge(&mut merged, &old, &new, "").map_err(|key| {
             refuse(format!("its `{key}` depends on that setting, and also on a flag, a secret or another file; run the job file instead"))
         })?;
-        (recorded.job, recorded.group) =
+        (recorded.job, recorded.group, recorded.roles) =
             serde_json::from_value(merged).map_err(|why| refuse(why.to_string()))?;
         recorded.warnings = warnings;
         // One that has not changed keeps its recorded value, which may be a secret.
@@ -193,6 +205,9 @@ pub fn change_settings(
             value: Template::text(value),
             source: SettingSource::CommandLine,
         }));
+    }
+    for role in &mut recorded.roles {
+        role.settings.clone_from(&settings);
     }
     recorded.group.settings = settings;
     Ok(recorded)

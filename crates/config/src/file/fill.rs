@@ -1,7 +1,7 @@
 //! Cuts a value into text, `{placeholder}`s, `${VAR}`s and arithmetic.
 
 use crate::yaml::DEEPEST;
-use rankrun_model::spec::template::is_field;
+use rankrun_model::spec::template::{is_field, is_role_field};
 use rankrun_text::ParseError;
 use rankrun_text::name_length;
 
@@ -36,11 +36,16 @@ pub fn variable_length(text: &str) -> Option<usize> {
     None
 }
 
-pub fn parts(text: &str) -> Result<Vec<Part<'_>>, ParseError> {
-    nested_parts(text, 0)
+/// `roles` are the names of the file's roles.
+pub fn parts<'a>(text: &'a str, roles: &[&str]) -> Result<Vec<Part<'a>>, ParseError> {
+    nested_parts(text, roles, 0)
 }
 
-fn nested_parts(text: &str, depth: usize) -> Result<Vec<Part<'_>>, ParseError> {
+fn nested_parts<'a>(
+    text: &'a str,
+    roles: &[&str],
+    depth: usize,
+) -> Result<Vec<Part<'a>>, ParseError> {
     if depth > DEEPEST {
         return Err(ParseError::Unsupported(format!(
             "defaults nest past the limit of {DEEPEST} levels"
@@ -57,10 +62,10 @@ fn nested_parts(text: &str, depth: usize) -> Result<Vec<Part<'_>>, ParseError> {
             let length = variable_length(rest).ok_or(ParseError::Malformed(
                 "a \"${\" is never closed; write \"$${\" for the text itself".into(),
             ))?;
-            (variable(&rest[2..length - 1], depth)?, length)
-        } else if let Some(name) = field_at(rest) {
+            (variable(&rest[2..length - 1], roles, depth)?, length)
+        } else if let Some(name) = field_at(rest, roles) {
             (Part::Field(name), name.len() + 2)
-        } else if let Some(name) = field_at(&rest[1..])
+        } else if let Some(name) = field_at(&rest[1..], roles)
             && rest.starts_with('{')
             && rest[name.len() + 3..].starts_with('}')
         {
@@ -75,23 +80,29 @@ fn nested_parts(text: &str, depth: usize) -> Result<Vec<Part<'_>>, ParseError> {
     Ok(parts)
 }
 
-fn field_at(text: &str) -> Option<&str> {
+fn field_at<'a>(text: &'a str, roles: &[&str]) -> Option<&'a str> {
     let inner = text.strip_prefix('{')?;
-    let end = inner.find(|c: char| !c.is_ascii_alphanumeric() && c != '_' && c != '.')?;
-    Some(&inner[..end]).filter(|name| inner[end..].starts_with('}') && is_field(name))
+    let end = inner.find(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c))?;
+    Some(&inner[..end]).filter(|name| {
+        inner[end..].starts_with('}') && (is_field(name) || is_role_field(name, roles))
+    })
 }
 
-fn variable(inner: &str, depth: usize) -> Result<Part<'_>, ParseError> {
+fn variable<'a>(inner: &'a str, roles: &[&str], depth: usize) -> Result<Part<'a>, ParseError> {
     if let Some(expression) = inner
         .strip_prefix('{')
         .and_then(|rest| rest.strip_suffix('}'))
     {
-        return Ok(Part::Arithmetic(nested_parts(expression, depth + 1)?));
+        return Ok(Part::Arithmetic(nested_parts(
+            expression,
+            roles,
+            depth + 1,
+        )?));
     }
     let (name, rest) = inner.split_at(name_length(inner));
     let otherwise = match (rest.strip_prefix(":-"), rest.strip_prefix(":?")) {
         _ if name.is_empty() => None,
-        (Some(default), _) => Some(Otherwise::Default(nested_parts(default, depth + 1)?)),
+        (Some(default), _) => Some(Otherwise::Default(nested_parts(default, roles, depth + 1)?)),
         (_, Some(message)) => Some(Otherwise::Refuse(message)),
         _ => rest.is_empty().then_some(Otherwise::Nothing),
     };

@@ -5,11 +5,11 @@ use super::reader::settings;
 use super::section::{Section, keys};
 use super::sections::{
     bind, checkpoints, checks, cluster, command, environment, faults, folders, hooks, metrics,
-    output, setup,
+    output, role, setup,
 };
 use super::shape::{self, Field, SWITCH, Shape, Shape::*};
 use crate::values::{module_list, set};
-use crate::yaml::Node;
+use crate::yaml::{Node, Value};
 use rankrun_model::spec::JobDraft;
 use rankrun_model::spec::template::known_at_start;
 use serde_json::{Value as Json, json};
@@ -69,7 +69,60 @@ pub const KEYS: Section<JobDraft> = keys! { |reader, node, draft|
     "golden": metrics::GOLDEN.shape(), "Compares the run's scalars with golden values" => set(&mut draft.group.golden, metrics::golden(reader, node));
     "slurm": cluster::OPTIONS, "Any long option of sbatch" => cluster::slurm(reader, node, &mut draft.job.slurm);
     "srun": cluster::OPTIONS, "Any long option of srun" => cluster::srun(reader, node, &mut draft.group.srun);
+    // They are read after the others, which are their defaults.
+    "roles": Named(&Defined("role")), "Several programs that run as one job" => {};
 };
+
+/// A role cannot have these.
+pub const JOB_ONLY: [&str; 13] = [
+    "vars",
+    "workdir",
+    "env_file",
+    "sweep",
+    "sweep_limit",
+    "name",
+    "run_dir",
+    "forward_env",
+    "snapshot",
+    "deadline",
+    "notify",
+    "slurm",
+    "roles",
+];
+
+fn role_fields() -> Vec<Field> {
+    let shared = KEYS
+        .fields
+        .iter()
+        .filter(|Field(name, ..)| !JOB_ONLY.contains(name));
+    role::ROLE.fields.iter().chain(shared).copied().collect()
+}
+
+fn check_roles(file: &Node, problems: &mut Vec<Problem>) {
+    for role in file.get("roles").into_iter().flat_map(Node::entries) {
+        let (path, mut own) = (format!("roles.{}", role.key), role.node.clone());
+        match &mut own.value {
+            Value::Map(entries) => {
+                for entry in entries.extract_if(.., |entry| JOB_ONLY.contains(&entry.key.as_str()))
+                {
+                    problems.push(Problem::new(
+                        &entry.place,
+                        format!(
+                            "`{}` is for the whole job; move it to the top level",
+                            entry.key
+                        ),
+                    ));
+                }
+            }
+            _ if role.node.is_null() => {}
+            _ => problems.push(Problem::new(
+                &own.place,
+                format!("{path} takes a map of keys, such as {{command: [python, serve.py]}}"),
+            )),
+        }
+        shape::check_fields(&role_fields(), &own, &path, problems);
+    }
+}
 
 const CONDITIONS: Shape = Either(&[Text, List(&Text)]);
 
@@ -99,7 +152,9 @@ fn fields(extra: &[Field]) -> Vec<Field> {
 /// Checks the shape of a whole file, with the overlays that do not apply.
 pub fn check(file: &Node, problems: &mut Vec<Problem>) {
     shape::check_fields(&fields(&FILE_ONLY), file, "", problems);
+    check_roles(file, problems);
     for overlay in overlays(file) {
+        check_roles(overlay, problems);
         if !overlay.is_map() {
             let why = "an item of when is a map with if or unless, and the keys that then apply";
             problems.push(Problem::new(&overlay.place, why));
@@ -114,15 +169,23 @@ pub fn overlays(file: &Node) -> &[Node] {
 
 /// The JSON Schema of a job file.
 pub fn schema() -> Json {
-    let mut overlay = shape::fields_schema(&fields(&OVERLAY_ONLY));
+    let (mut overlay, mut role) = (
+        shape::fields_schema(&fields(&OVERLAY_ONLY)),
+        shape::fields_schema(&role_fields()),
+    );
     for Field(name, ..) in KEYS.fields {
-        overlay["properties"][name] = json!({"$ref": format!("#/properties/{name}")});
+        let same = json!({"$ref": format!("#/properties/{name}")});
+        if !JOB_ONLY.contains(name) {
+            role["properties"][name] = same.clone();
+        }
+        overlay["properties"][name] = same;
     }
     let mut schema = shape::fields_schema(&fields(&FILE_ONLY));
     schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
     schema["title"] = json!("rankrun job file");
     schema["patternProperties"] = json!({"^x-": {"description": "Ignored: a place for anchors"}});
-    schema["definitions"] = json!({"words": Shape::words_schema(), "overlay": overlay});
+    schema["definitions"] =
+        json!({"words": Shape::words_schema(), "overlay": overlay, "role": role});
     schema
 }
 
@@ -131,6 +194,7 @@ pub fn reference() -> String {
     let mut rows = Vec::new();
     Shape::describe_fields(&fields(&FILE_ONLY), "", &mut rows);
     Shape::describe_fields(&OVERLAY_ONLY, "when.", &mut rows);
+    Shape::describe_fields(role::ROLE.fields, "roles.NAME.", &mut rows);
     let mut page = String::from(
         "# Job file keys\n\nThis page is generated from the declarations of the keys. [The job file](job-file.md) explains how to use them.\n\n\
          | Key | Value | Meaning |\n|---|---|---|\n",

@@ -8,7 +8,9 @@ use rankrun_model::spec::{GroupSpec, JobDraft, Launcher, Program, SetupAction, T
 use rankrun_text::{self as text, name_length};
 
 /// Keys that hold shell text, a regular expression or prose, or that have been applied already.
-const NOT_VALUES: [&str; 8] = [
+const NOT_VALUES: [&str; 10] = [
+    "roles",
+    "log",
     "hooks",
     "run",
     "pattern",
@@ -19,24 +21,38 @@ const NOT_VALUES: [&str; 8] = [
     "extends",
 ];
 /// In the other keys, rankrun itself takes `~` for the home directory.
-const PASSED_ON: [&str; 6] = ["command", "args", "env", "slurm", "srun", "with"];
+const PASSED_ON: [&str; 8] = [
+    "first_node_args",
+    "other_node_args",
+    "command",
+    "args",
+    "env",
+    "slurm",
+    "srun",
+    "with",
+];
 /// With one of these in a hook, the script may be made or found as the job runs.
 const MOVES_FILES: [&str; 12] = [
     "cd", "pushd", "git", "cp", "mv", "ln", "rsync", "tar", "unzip", "wget", "curl", "make",
 ];
 
 pub fn warnings(tree: &Node, draft: &JobDraft, request: &Request) -> Vec<Problem> {
+    let mistyped = request
+        .settings
+        .keys()
+        .filter_map(|name| mistyped_setting(name, tree, request));
+    of_group(tree, draft).into_iter().chain(mistyped).collect()
+}
+
+pub fn of_group(tree: &Node, draft: &JobDraft) -> Vec<Problem> {
     let mut found = Vec::new();
     for entry in tree.entries() {
         shell_syntax(&entry.node, &mut vec![&entry.key], &mut found);
     }
-    found.extend(
-        request
-            .settings
-            .keys()
-            .filter_map(|name| mistyped_setting(name, tree, request)),
-    );
+
     let maps = [
+        tree.get("first_node_args"),
+        tree.get("other_node_args"),
         tree.get("args"),
         tree.get("restart").and_then(|restart| restart.get("args")),
     ];

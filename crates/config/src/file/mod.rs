@@ -13,6 +13,7 @@ mod megatron;
 mod overlay;
 mod problems;
 mod reader;
+mod roles;
 mod section;
 mod sections;
 
@@ -36,7 +37,7 @@ pub use sweep::{Sweep, sweep};
 use crate::yaml::{Node, Place, Value};
 use rankrun_model::Environment;
 use rankrun_model::secrets::Masker;
-use rankrun_model::spec::{Forward, JobDraft, JobSpec, paths};
+use rankrun_model::spec::{Forward, JobDraft, JobSpec, Launcher, paths};
 use reader::Reader;
 use sources::Sources;
 
@@ -114,7 +115,15 @@ fn build(mut draft: JobDraft, file: Option<&str>, request: &Request) -> Result<J
     reader.export_settings(&mut draft.group);
     reader.workdir.clone_from(&draft.job.workdir);
     keys::KEYS.read(&mut reader, &tree, &mut draft);
-    if draft.group.command.words.is_empty() && tree.get("command").is_none() {
+    match file {
+        Some(_) => warnings.extend(roles::read(&mut reader, &tree, &mut draft)),
+        None => refuse_role_keys(&mut reader, &tree, &draft),
+    }
+    if draft.group.command.words.is_empty()
+        && tree.get("command").is_none()
+        && tree.get("roles").is_none()
+        && draft.roles.is_empty()
+    {
         let why = "the job has no command; add one, such as \"command: [python, train.py]\"";
         reader.refuse(&whole, why);
     }
@@ -137,6 +146,20 @@ fn build(mut draft: JobDraft, file: Option<&str>, request: &Request) -> Result<J
         Ok(draft)
     } else {
         Err(Problems::sorted(problems, &masker))
+    }
+}
+
+/// A job without a file has no roles, or has them with the top-level keys already applied.
+fn refuse_role_keys(reader: &mut Reader, sets: &Node, draft: &JobDraft) {
+    for entry in sets.entries() {
+        let makes_roles = entry.key == "roles"
+            || entry.key == "launcher" && matches!(draft.group.launcher, Launcher::Ray(_));
+        if makes_roles || !draft.roles.is_empty() && !keys::JOB_ONLY.contains(&entry.key.as_str()) {
+            reader.refuse(
+                &entry.place,
+                "this concerns roles, so it can be set only on a job file",
+            );
+        }
     }
 }
 

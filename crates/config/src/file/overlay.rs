@@ -12,7 +12,9 @@ pub fn lay_over(base: &mut Node, over: &Node) {
 }
 
 fn merge<'a>(base: &mut Node, over: &'a Node, path: &mut Vec<&'a str>) {
-    if matches!(path[..], ["hooks", hook] if HOOKS.contains(&hook)) && !base.is_null() {
+    if matches!(path[..], ["hooks", hook] | ["roles", _, "hooks", hook] if HOOKS.contains(&hook))
+        && !base.is_null()
+    {
         base.value = Value::List([base.items(), over.items()].concat());
         return;
     }

@@ -4,6 +4,7 @@ use super::reader::Reader;
 use super::{Problem, Request, keys, megatron, overlay};
 use crate::yaml::{self, Node, Place, Source, Value};
 use rankrun_model::spec::paths;
+use rankrun_model::spec::template::{is_field, is_role_field};
 use rankrun_text as text;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -110,11 +111,17 @@ fn set_layer(assignment: &str) -> Result<Node, Problem> {
     };
     let place = Place::named(format!("--set {path}"));
     let mut keys: Vec<String> = path.split('.').map(String::from).collect();
-    if let Some(flag) = path.strip_prefix("args.") {
+    let within_role = if keys[0] == "roles" && keys.len() > 2 {
+        2
+    } else {
+        0
+    };
+    if keys[within_role].ends_with("args") && keys.len() > within_role + 1 {
         // An argument's key may hold dots, and may end in "=".
-        keys = vec!["args".into(), flag.into()];
+        let flag = keys.split_off(within_role + 1).join(".");
+        keys.push(flag);
         if let Some(rest) = value.strip_prefix('=') {
-            keys[1].push('=');
+            keys[within_role + 1].push('=');
             value = rest;
         }
     }
@@ -124,8 +131,8 @@ fn set_layer(assignment: &str) -> Result<Node, Problem> {
     let starts_with_field = value
         .strip_prefix('{')
         .and_then(|rest| rest.split_once('}'))
-        .is_some_and(|(name, _)| rankrun_model::spec::template::is_field(name));
-    let is_shell = keys[0] == "hooks" || keys.last().is_some_and(|key| key == "run");
+        .is_some_and(|(name, _)| is_field(name) || is_role_field(name, &[""]));
+    let is_shell = keys[within_role] == "hooks" || keys.last().is_some_and(|key| key == "run");
     let mut node = if value.starts_with(['[', '{']) && !starts_with_field && !is_shell {
         yaml::parse(&Rc::new(Source {
             name: place.source.name.clone(),

@@ -111,6 +111,18 @@ fn command(flags: &Flags) -> Result<Command, UsageError> {
 impl Flags {
     /// Lays the flags, and the variables that torchrun reads, over `job`.
     pub fn apply(&self, draft: &mut JobDraft, env: &Environment) -> Result<(), UsageError> {
+        if self.text("launcher") == Some("ray") {
+            return Err(
+                ParseError::Unsupported("write `launcher: ray` in a job file".into())
+                    .at("--launcher")
+                    .into(),
+            );
+        }
+        self.apply_hosts(draft)?;
+        self.apply_to_group(draft, env)
+    }
+
+    fn apply_to_group(&self, draft: &mut JobDraft, env: &Environment) -> Result<(), UsageError> {
         let variable = |name: &str| env.get(name).filter(|value| !value.is_empty());
         if variable("TORCHELASTIC_ENABLE_FILE_TIMER").is_some_and(|value| value == "1") {
             let why = "rankrun does not serve torchrun's file timer; unset it";
@@ -166,13 +178,66 @@ impl Flags {
         {
             return Err(UsageError::OnlyForScripts(flag));
         }
-        let (launcher, grace) = (draft.group.launcher.clone(), draft.group.stop.grace);
-        self.apply(draft, env)?;
+        self.refuse_for_roles(draft)?;
+        self.keeping_file_keys(draft, cwd, env, Self::apply)?;
+        for at in 0..draft.roles.len() {
+            std::mem::swap(&mut draft.group, &mut draft.roles[at]);
+            self.keeping_file_keys(draft, cwd, env, Self::apply_to_group)?;
+            std::mem::swap(&mut draft.group, &mut draft.roles[at]);
+        }
+        Ok(())
+    }
+
+    /// These describe one program, or say where its nodes meet.
+    fn refuse_for_roles(&self, draft: &JobDraft) -> Result<(), UsageError> {
+        const OF_ONE: [&str; 2] = ["nnodes", "nproc-per-node"];
+        const OF_NONE: [&str; 7] = [
+            "launcher",
+            "standalone",
+            "node-rank",
+            "master-addr",
+            "master-port",
+            "rdzv-endpoint",
+            "rdzv-backend",
+        ];
+        let names_nodes = self
+            .for_sbatch
+            .iter()
+            .any(|option| option.name == "nodes")
+            .then_some("nodes");
+        let of_one = OF_ONE
+            .into_iter()
+            .find(|flag| self.has(flag))
+            .or(names_nodes)
+            .filter(|_| draft.roles.len() > 1);
+        match of_one.or(OF_NONE.into_iter().find(|flag| self.has(flag) && !draft.roles.is_empty())) {
+        Some(flag) => Err(ParseError::Unsupported("a job with roles cannot take this flag; change one role, as in --set roles.NAME.nodes=2".into()).at(format!("--{flag}")).into()),
+        None => Ok(()),
+    }
+    }
+
+    /// Keeps what the file says beyond the flags' reach.
+    fn keeping_file_keys(
+        &self,
+        draft: &mut JobDraft,
+        cwd: &Path,
+        env: &Environment,
+        apply: fn(&Self, &mut JobDraft, &Environment) -> Result<(), UsageError>,
+    ) -> Result<(), UsageError> {
+        let (launcher, grace, hang_timeout) = (
+            draft.group.launcher.clone(),
+            draft.group.stop.grace,
+            draft.group.restart.hang_timeout,
+        );
+        apply(self, draft, env)?;
         if draft.group.launcher.name() == launcher.name() {
             draft.group.launcher = launcher;
         }
         if draft.group.wrap.is_some() && !self.has("shutdown-timeout") {
             draft.group.stop.grace = draft.group.stop.grace.max(grace);
+        }
+        if draft.group.is_service() {
+            draft.group.restart.hang_timeout = hang_timeout;
         }
         for path in draft
             .job
@@ -225,7 +290,7 @@ impl Flags {
         Ok(())
     }
 
-    fn apply_nodes(&self, draft: &mut JobDraft) -> Result<(), UsageError> {
+    fn apply_hosts(&self, draft: &mut JobDraft) -> Result<(), UsageError> {
         if self.has("hosts") && self.has("hostfile") {
             return Err(UsageError::Conflict("hosts", "hostfile"));
         }
@@ -234,6 +299,10 @@ impl Flags {
             self.read("hosts", hostfile::from_list)?,
         );
         set(&mut draft.job.hosts, self.read("hostfile", read_hostfile)?);
+        Ok(())
+    }
+
+    fn apply_nodes(&self, draft: &mut JobDraft) -> Result<(), UsageError> {
         set(
             &mut draft.group.nodes,
             self.read("nnodes", NodeCount::from_str)?,

@@ -80,7 +80,7 @@ impl Coordinator {
 
     fn ask_for_checkpoint(&mut self, now: Duration, cause: &Cause, timeout: Duration) {
         if let Some(deadline) = self.settings.deadline.clone() {
-            self.each_group(|group| group.handle_deadline(now, cause.clone(), &deadline, timeout));
+            self.each_task(|group| group.handle_deadline(now, cause.clone(), &deadline, timeout));
         }
     }
 

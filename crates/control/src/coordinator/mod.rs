@@ -1,6 +1,7 @@
 //! The job's decisions: it routes each connection to its group, and settles what concerns them all.
 
 mod allocation;
+mod roles;
 mod sessions;
 mod time_limit;
 
@@ -11,9 +12,10 @@ use crate::group::{self, GroupCoordinator, GroupTask};
 use crate::wire::{AgentEnd, Envelope, Join, Link, Round, ToAgent, ToCoordinator};
 use rankrun_model::spec::Deadline;
 use rankrun_model::{
-    AgentId, AllocationStatus, Attempt, Cause, ConnectionEvent, ConnectionId, EventKind, GroupId,
-    Interrupt, Kind, Request, Signal, State, Summary,
+    AgentId, AllocationStatus, Answer, Attempt, Cause, ConnectionEvent, ConnectionId, EventKind,
+    GroupId, Interrupt, Request, Signal, State, StopMode, Summary,
 };
+use roles::{Roles, StopOrder};
 use sessions::{Member, Sessions};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -59,6 +61,8 @@ pub enum Input {
     Signal(Signal),
     /// With the name that its answer must carry.
     Request(GroupId, String, Request),
+    /// The same for a job with roles as a whole.
+    JobRequest(String, Request),
     /// `clock` is the time in seconds since 1970.
     Allocation {
         round: Round,
@@ -80,6 +84,10 @@ pub enum Command {
     /// The end of the run need not wait for it.
     Lost(AgentId),
     Group(GroupId, GroupTask),
+    /// For the record of a job with roles as a whole.
+    Notice(String),
+    /// With the name of the [`Input::JobRequest`].
+    Answer(String, Answer),
     /// Answer with [`Input::Allocation`].
     QueryAllocation {
         round: Round,
@@ -125,10 +133,13 @@ enum Routed {
 pub struct Coordinator {
     settings: JobSettings,
     groups: Vec<GroupCoordinator>,
+    roles: Option<Roles>,
     sessions: Sessions,
     /// The groups go by this clock. The time limit goes by real time.
     clock: RunningClock,
     real_time: Duration,
+    /// By `clock`, at the latest input.
+    now: Duration,
     time_limit: Option<TimeLimit>,
     term: Term,
     /// `None` while a query is out, and in a job that could not leave a drained node.
@@ -152,6 +163,8 @@ impl Coordinator {
                 .map(|deadline| TimeLimit::new(now, deadline, has_scheduler)),
             next_drain_query: (has_scheduler && groups.iter().any(GroupCoordinator::can_move))
                 .then_some(now + allocation::FIRST_DRAIN_QUERY),
+            roles: Roles::of(&groups),
+            now,
             settings,
             groups,
             sessions: Sessions::default(),
@@ -184,6 +197,7 @@ impl Coordinator {
                 .iter()
                 .filter_map(GroupCoordinator::deadline)
                 .chain(self.next_drain_query)
+                .chain(self.roles.as_ref().and_then(Roles::deadline))
                 .min(),
         );
         Some(
@@ -200,7 +214,8 @@ impl Coordinator {
 
     fn running_time(&mut self, real_time: Duration) -> Duration {
         self.real_time = real_time;
-        self.clock.now(real_time)
+        self.now = self.clock.now(real_time);
+        self.now
     }
 
     pub fn handle_timeout(&mut self, real_time: Duration) {
@@ -323,6 +338,12 @@ impl Coordinator {
             Term::Asking { deferred, .. } if can_wait => deferred.push(routed),
             Term::Replaced if is_term => {}
             _ => match routed {
+                // The scheduler signals all roles at once, but they must stop in their order.
+                Routed::Message(_, ToCoordinator::Interrupted(interrupt))
+                    if self.roles.is_some() && interrupt.mode == StopMode::WaitForScheduler =>
+                {
+                    self.act_on(now, Input::Interrupt(interrupt))
+                }
                 Routed::Message((group, node), message) => {
                     self.group(group).handle_message(now, node, message)
                 }
@@ -355,10 +376,15 @@ impl Coordinator {
             Input::GiveUp(summary) => {
                 self.each_group(|group| group.handle_give_up(summary.clone()))
             }
-            Input::Interrupt(interrupt) => {
-                self.each_group(|group| group.handle_interrupt(interrupt))
+            Input::Interrupt(interrupt) => match &mut self.roles {
+                Some(roles) => roles.stop(StopOrder::Signal(interrupt), &mut self.groups),
+                None => self.each_group(|group| group.handle_interrupt(interrupt)),
+            },
+            Input::JobRequest(name, request) => {
+                let answer = self.answer_job_request(now, &request);
+                self.commands.push_back(Command::Answer(name, answer));
             }
-            Input::Signal(signal) => self.each_group(|group| group.handle_signal(signal)),
+            Input::Signal(signal) => self.each_task(|group| group.handle_signal(signal)),
             Input::Request(group, name, request) => {
                 self.group(group).handle_request(now, name, request)
             }
@@ -384,11 +410,40 @@ impl Coordinator {
         self.groups.iter_mut().for_each(act);
     }
 
+    /// Leaves out the services, which have nothing to save and would die of a checkpoint signal.
+    fn each_task(&mut self, act: impl FnMut(&mut GroupCoordinator)) {
+        self.groups
+            .iter_mut()
+            .filter(|group| !group.settings().spec.is_service())
+            .for_each(act);
+    }
+
     fn notice(&mut self, text: String) {
-        self.each_group(|group| group.handle_event(EventKind::Notice { text: text.clone() }));
+        match self.roles {
+            Some(_) => self.commands.push_back(Command::Notice(text)),
+            None => self.groups[0].handle_event(EventKind::Notice { text }),
+        }
+    }
+
+    fn answer_job_request(&mut self, now: Duration, request: &Request) -> Answer {
+        let (roles, mode) = match (&mut self.roles, request) {
+            (Some(roles), Request::Restart) => return roles.restart_all(now, &mut self.groups),
+            (Some(roles), Request::Stop) => (roles, StopMode::Graceful),
+            (Some(roles), Request::Kill) => (roles, StopMode::Immediate),
+            _ => return Answer::Refused("the job has roles; name one with --role".into()),
+        };
+        roles.stop(StopOrder::Request(mode), &mut self.groups);
+        Answer::Done
     }
 
     fn next_group_command(&mut self) -> Option<(GroupId, group::Command)> {
+        if let Some(roles) = self
+            .roles
+            .as_mut()
+            .filter(|_| !self.groups.iter().any(GroupCoordinator::has_commands))
+        {
+            roles.advance(self.now, &mut self.groups);
+        }
         (0..)
             .map(GroupId)
             .zip(&mut self.groups)
@@ -411,7 +466,8 @@ impl Coordinator {
                 group::Command::Task(task) => self.commands.push_back(Command::Group(group, task)),
                 group::Command::Exit(summary) => self.group_ended(group, summary),
             }
-            if self.settings.runs_in_allocation {
+            // One process of a server may drive any number of GPUs.
+            if self.settings.runs_in_allocation && self.roles.is_none() {
                 self.warn_of_unused_gpus();
             }
         }
@@ -420,17 +476,9 @@ impl Coordinator {
         }
     }
 
-    /// A job cannot succeed once one of its groups has not.
     fn group_ended(&mut self, id: GroupId, summary: Summary) {
-        if summary.exit_code != 0 {
-            let cause = Cause::new(
-                Kind::Cancelled,
-                format!(
-                    "the group {} has ended",
-                    self.group(id).settings().spec.name
-                ),
-            );
-            self.each_group(|group| group.handle_peer_ended(&cause));
+        if let Some(roles) = &mut self.roles {
+            roles.group_ended(id.0 as usize, &summary, &mut self.groups);
         }
         self.outcomes.push(summary);
     }
@@ -440,7 +488,12 @@ impl Coordinator {
             .outcomes
             .iter()
             .min_by_key(|summary| (summary.exit_code == 0, summary.state == State::Succeeded));
-        worst.cloned().unwrap_or_else(Summary::success)
+        self.roles
+            .as_ref()
+            .and_then(Roles::held_for)
+            .or(worst)
+            .cloned()
+            .unwrap_or_else(Summary::success)
     }
 
     fn exit(&mut self) {

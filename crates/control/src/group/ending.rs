@@ -25,7 +25,7 @@ impl GroupCoordinator {
     pub(super) fn end(&mut self, outcome: Summary) {
         let outcome = Summary {
             attempts: self.state.attempts,
-            ..outcome
+            ..self.in_role(outcome)
         };
         let (round, ids) = (self.next_round(), self.roster.ids());
         let stage = Stage::After {
@@ -104,7 +104,7 @@ impl GroupCoordinator {
             .or(ending.overruled.first());
         let mut summary = Summary {
             attempts: self.state.attempts,
-            ..overruled.unwrap_or(&ending.outcome).clone()
+            ..self.in_role(overruled.unwrap_or(&ending.outcome).clone())
         };
         // The nodes had only a brief copy.
         if summary.cause == ending.outcome.brief().cause {

@@ -3,6 +3,7 @@
 use super::{GroupCoordinator, GroupTask, Phase};
 use crate::wire::{Round, ToAgent};
 use rankrun_diagnose::hang;
+use rankrun_model::spec::GroupSpec;
 use rankrun_model::stack_dump::{Activity, NodeSnapshot, RankSnapshot, StackDump};
 use rankrun_model::{Answer, Attempt, EventKind, NodeId, Rank, Summary, exit_code};
 use rankrun_text as text;
@@ -49,11 +50,14 @@ pub struct HangWatch {
     excused_until: Duration,
     /// While any rank is at a breakpoint, silence means nothing.
     at_breakpoints: BTreeSet<Rank>,
+    /// A service is silent while nobody calls it.
+    may_idle: bool,
 }
 
 impl HangWatch {
-    pub fn new(now: Duration) -> Self {
+    pub fn new(now: Duration, spec: &GroupSpec) -> Self {
         Self {
+            may_idle: spec.is_service() && spec.restart.hang_timeout.is_none(),
             began: now,
             last_progress: None,
             signalled: false,
@@ -66,6 +70,10 @@ impl HangWatch {
 
     pub fn excuse_until(&mut self, time: Duration) {
         (self.excused_until, self.noticed) = (self.excused_until.max(time), false);
+    }
+
+    pub fn is_excused(&self, now: Duration) -> bool {
+        now < self.excused_until || !self.at_breakpoints.is_empty()
     }
 
     /// The silence that is allowed now, and whether it ends the attempt.
@@ -82,7 +90,7 @@ impl HangWatch {
             .unwrap_or(self.began)
             .max(self.excused_until)
             + self.allowance(timeout).0;
-        (!self.noticed && self.at_breakpoints.is_empty())
+        (!self.noticed && !self.may_idle && self.at_breakpoints.is_empty())
             .then(|| due.max(self.exit_grace.unwrap_or_default()))
     }
 }
@@ -131,7 +139,11 @@ impl GroupCoordinator {
                 // In a large job, every rank may reach the same line.
                 if at_breakpoints.len() <= MOST_BREAKPOINTS_SHOWN {
                     let (host, run) = (self.roster.host(id), self.settings.run.id.clone());
-                    self.notice(format!("rank {rank} on {host} waits at a breakpoint in {place}\n  hint: `rankrun attach {run} --rank {rank}` connects your terminal to it"));
+                    let role = self
+                        .role()
+                        .map(|role| format!(" --role {}", role.group_name()))
+                        .unwrap_or_default();
+                    self.notice(format!("rank {rank} on {host} waits at a breakpoint in {place}\n  hint: `rankrun attach {run}{role} --rank {rank}` connects your terminal to it"));
                 }
             }
             None => {

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 #[derive(Debug)]
 pub struct Held {
-    failure: Summary,
+    pub failure: Summary,
     pub until: Duration,
 }
 
 impl GroupCoordinator {
     /// No change to the code mends a node, so a node's fault is not held.
     pub(super) fn hold_or_end(&mut self, now: Duration, failure: Summary) {
+        let failure = self.in_role(failure);
         let is_node_fault = failure
             .cause
             .as_ref()

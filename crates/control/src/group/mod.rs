@@ -11,17 +11,23 @@ mod bad_hosts;
 mod checkpoints;
 mod ending;
 mod hang;
+mod health;
 mod hold;
 mod liveness;
 mod planned;
 mod policy;
+mod ports;
 mod preflight;
 mod preparing;
 mod rendezvous;
 mod requests;
+mod role;
 mod roster;
 mod running;
 mod stragglers;
+
+pub(crate) use requests::{NOT_RUNNING, stopped_on_request};
+pub(crate) use role::{Downtime, Verdict};
 
 use crate::state::{GroupState, PendingEvent};
 
@@ -179,6 +185,7 @@ pub struct GroupCoordinator {
     /// The requests that the next stack dump answers.
     awaiting_stacks: Vec<String>,
     mpi: MpiInstallation,
+    role: role::RoleState,
     commands: VecDeque<Command>,
 }
 
@@ -197,6 +204,9 @@ impl GroupCoordinator {
             logged_phase: "",
             earlier_attempts: state.attempts,
             timeouts: NodeTimeouts::of(&settings.spec.restart, settings.size),
+            // Roles take their turns at these steps, which is not worth it where there are none.
+            once_done: settings.spec.role.is_some()
+                && rankrun_plan::job_steps(&settings.spec, &Stage::Once).is_empty(),
             settings,
             roster: Roster::new(state.members.clone()),
             bad_hosts: Default::default(),
@@ -204,7 +214,7 @@ impl GroupCoordinator {
             stop_cause: None,
             state,
             round: 0,
-            once_done: false,
+
             fence: now,
             next_node_check: None,
             last_outage: None,
@@ -218,6 +228,7 @@ impl GroupCoordinator {
             findings: Vec::new(),
             awaiting_stacks: Vec::new(),
             mpi: MpiInstallation::default(),
+            role: Default::default(),
             commands,
         }
     }
@@ -251,6 +262,7 @@ impl GroupCoordinator {
                     .into_iter()
                     .chain(running.plan_deadline())
                     .chain(running.stragglers.deadline())
+                    .chain(self.ready_deadline())
                     .chain(running.silence_due(hang::HangTimeouts::of(&self.settings.spec.restart)))
                     .min()
             }
@@ -279,6 +291,7 @@ impl GroupCoordinator {
             Phase::Running(_) => {
                 self.advance_plan(now, None);
                 self.watch_stragglers(now);
+                self.check_ready_deadline(now);
                 self.settle(now)
             }
             Phase::Held(ref held) if now >= held.until => self.end_hold(),
@@ -305,7 +318,7 @@ impl GroupCoordinator {
             ToCoordinator::Probed { round, from } => self.probed(now, id, round, from),
             ToCoordinator::Planned { attempt, plans } => self.planned(id, attempt, plans),
             ToCoordinator::RankStarted { attempt, rank, pid } => {
-                self.rank_started(id, attempt, rank, pid)
+                self.rank_started(now, id, attempt, rank, pid)
             }
             ToCoordinator::RankExited { attempt, exit } => {
                 self.rank_exited(now, id, attempt, *exit)
@@ -356,6 +369,11 @@ impl GroupCoordinator {
                 rank,
                 place,
             } => self.at_breakpoint(now, id, attempt, rank, place),
+            ToCoordinator::Health {
+                attempt,
+                answers,
+                problem,
+            } => self.health_reported(now, id, attempt, answers, problem),
             ToCoordinator::Degraded => self.move_away(now, &[id], "has a GPU that needs repair"),
             ToCoordinator::Interrupted(interrupt) => self.node_interrupted(now, id, interrupt),
             ToCoordinator::OutputLost(loss) => self.record(Some(id), EventKind::OutputLost(loss)),
@@ -388,18 +406,6 @@ impl GroupCoordinator {
     /// A signal that ends the job has reached the coordinator's own process.
     pub fn handle_interrupt(&mut self, interrupt: Interrupt) {
         self.cancel(interrupt, None);
-    }
-
-    /// Another group has failed. Ranks that are already saving or stopping are left to it.
-    pub fn handle_peer_ended(&mut self, cause: &Cause) {
-        match &self.phase {
-            Phase::Running(running) if running.is_cancelled() => {}
-            Phase::Ending(_) | Phase::Done => {}
-            _ => {
-                self.stop_cause.get_or_insert_with(|| cause.clone());
-                self.cancel(Interrupt::TERMINATE, None);
-            }
-        }
     }
 
     /// Ends a job that is still short of nodes.
@@ -486,11 +492,15 @@ impl GroupCoordinator {
         self.state.attempts > self.earlier_attempts
     }
 
+    pub(crate) fn stopped_by(&self, signal: Signal, host: Option<String>) -> Summary {
+        match self.stop_cause.clone() {
+            Some(cause) => Summary::stopped(cause, signal),
+            None => Summary::stopped_by(signal, host),
+        }
+    }
+
     fn cancel(&mut self, interrupt: Interrupt, host: Option<String>) {
-        let summary = match self.stop_cause.clone() {
-            Some(cause) => Summary::stopped(cause, interrupt.signal),
-            None => Summary::stopped_by(interrupt.signal, host),
-        };
+        let summary = self.stopped_by(interrupt.signal, host);
         match self.phase {
             Phase::Rendezvous(_) | Phase::Preparing(_) => self.end(summary),
             Phase::Running(_) => self.cancel_attempt(interrupt, summary),

@@ -61,15 +61,15 @@ pub fn has_restarts_left(budget: &RestartBudget, group: &GroupSpec) -> bool {
     budget.counted < group.restart.max
 }
 
-/// An outage is nobody's fault, so it leaves the budget alone.
-pub fn after_outage(budget: &mut RestartBudget, nodes: Nodes) -> Decision {
+/// For what is not the group's fault, which leaves the budget alone.
+pub fn uncounted(budget: &mut RestartBudget, nodes: Nodes, why: &str) -> Decision {
     if nodes == Nodes::TooFew {
         return Decision::GiveUp(Some(TOO_FEW.into()));
     }
     budget.restarts += 1;
     Decision::Restart {
         delay: Duration::ZERO,
-        counted: "restarting after an outage (not counted toward --max-restarts)".into(),
+        counted: format!("restarting {why} (not counted toward --max-restarts)"),
     }
 }
 

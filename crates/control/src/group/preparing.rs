@@ -14,8 +14,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct Preparing {
-    members: Vec<NodeId>,
-    step: Step,
+    pub members: Vec<NodeId>,
+    pub(super) step: Step,
     began: Duration,
     round: Round,
     pending: BTreeSet<NodeId>,
@@ -23,7 +23,11 @@ pub struct Preparing {
 }
 
 #[derive(Debug)]
-enum Step {
+pub(super) enum Step {
+    /// See `ports`, which does its own asking.
+    Ports,
+    /// A role waits for the job's coordinator, which knows the other roles.
+    Waiting,
     Once,
     Choose,
     Before,
@@ -34,7 +38,7 @@ enum Step {
 }
 
 #[derive(Debug)]
-struct Probing {
+pub(super) struct Probing {
     offer: StoreOffer,
     /// The first is being probed.
     candidates: VecDeque<IpAddr>,
@@ -52,6 +56,10 @@ pub struct KnownRoute {
 
 impl GroupCoordinator {
     pub(super) fn prepare(&mut self, now: Duration, members: Vec<NodeId>) {
+        if self.role().is_some() {
+            self.unpublish();
+            return self.reserve_ports(now, members);
+        }
         let step = if self.once_done {
             self.step_after_once()
         } else {
@@ -60,7 +68,7 @@ impl GroupCoordinator {
         self.begin_step(now, members, step);
     }
 
-    fn step_after_once(&self) -> Step {
+    pub(super) fn step_after_once(&self) -> Step {
         if self.settings.spec.checkpoints.is_some() {
             Step::Choose
         } else {
@@ -68,7 +76,7 @@ impl GroupCoordinator {
         }
     }
 
-    fn begin_step(&mut self, now: Duration, members: Vec<NodeId>, step: Step) {
+    pub(super) fn begin_step(&mut self, now: Duration, members: Vec<NodeId>, step: Step) {
         let (round, attempt, nodes) = (
             self.next_round(),
             Attempt(self.state.attempts),
@@ -78,7 +86,7 @@ impl GroupCoordinator {
             Step::Once | Step::Choose | Step::Store => &members[..1],
             Step::Before => &members[..],
             Step::Probe(_) => &members[1..],
-            Step::Checks => &[],
+            Step::Checks | Step::Ports | Step::Waiting => &[],
         };
         for (node_rank, id) in (0..).map(NodeRank).zip(asked) {
             let message = match &step {
@@ -102,10 +110,11 @@ impl GroupCoordinator {
                             .chosen
                             .as_ref()
                             .map(|chosen| chosen.name.clone()),
+                        endpoints: self.endpoints_for(node_rank),
                     },
                 },
                 Step::Store => ToAgent::OpenStore { round },
-                Step::Checks => continue,
+                Step::Checks | Step::Ports | Step::Waiting => continue,
                 Step::Probe(Probing {
                     offer, candidates, ..
                 }) => ToAgent::Probe {
@@ -144,6 +153,10 @@ impl GroupCoordinator {
         round: Round,
         report: StageReport,
     ) {
+        if matches!(&self.phase, Phase::Preparing(preparing) if matches!(preparing.step, Step::Ports) && preparing.round == round)
+        {
+            return self.ports_reserved(now, id, report.ports_taken);
+        }
         let Some(preparing) = self.answered(id, round) else {
             return;
         };
@@ -199,7 +212,9 @@ impl GroupCoordinator {
             return;
         }
         if let Some(members) = members {
-            let next = if once {
+            let next = if once && self.role().is_some() {
+                Step::Waiting
+            } else if once {
                 self.step_after_once()
             } else if choose {
                 Step::Before
@@ -462,10 +477,13 @@ impl GroupCoordinator {
                 Some(Summary::failure(cause.clone())),
             ));
             self.rendezvous_without(now, cause);
+        } else {
+            self.ports_reserved(now, id, Vec::new());
         }
     }
 
     pub(super) fn start_again(&mut self, now: Duration, last_failure: Option<Summary>) {
+        self.note_restart();
         self.phase = Phase::Rendezvous(super::rendezvous::Rendezvous::new(now, last_failure));
         self.check_absent(now);
         self.try_to_start(now);

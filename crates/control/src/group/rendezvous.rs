@@ -129,6 +129,9 @@ impl GroupCoordinator {
     }
 
     pub(super) fn setup_done(&mut self, now: Duration, id: NodeId, report: StageReport) {
+        if let Some(node) = self.roster.get_mut(id) {
+            node.named_address = report.address;
+        }
         match (report.failure, &self.phase) {
             (None, Phase::Rendezvous(rendezvous)) => {
                 let seconds = now.saturating_sub(rendezvous.since).as_secs_f64();

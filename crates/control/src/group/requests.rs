@@ -8,7 +8,7 @@ use rankrun_plan::JobSize;
 use rankrun_text as text;
 use std::time::Duration;
 
-const NOT_RUNNING: &str = "its ranks are not running at the moment";
+pub(crate) const NOT_RUNNING: &str = "its ranks are not running at the moment";
 
 /// Schedulers and users often leave out the domain.
 fn is_same_host(a: &str, b: &str) -> bool {
@@ -17,6 +17,10 @@ fn is_same_host(a: &str, b: &str) -> bool {
             .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
     is_short_for(a, b) || is_short_for(b, a)
+}
+
+pub(crate) fn stopped_on_request() -> Cause {
+    Cause::new(Kind::Cancelled, "stopped by `rankrun stop`")
 }
 
 impl GroupCoordinator {
@@ -49,8 +53,8 @@ impl GroupCoordinator {
     }
 
     /// The first request lets a save finish. A second one does not.
-    fn stop_on_request(&mut self, now: Duration, mode: StopMode) -> Answer {
-        let cause = Cause::new(Kind::Cancelled, "stopped by `rankrun stop`");
+    pub(crate) fn stop_on_request(&mut self, now: Duration, mode: StopMode) -> Answer {
+        let cause = stopped_on_request();
         let then = Then::End(Summary::stopped(cause.clone(), Signal::TERM).into());
         self.handle_stop_cause(cause);
         let may_wait = mode == StopMode::Graceful && self.settings.spec.checkpoints.is_some();

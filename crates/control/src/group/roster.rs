@@ -29,6 +29,8 @@ pub struct Node {
 
     /// Its number of ranks, known once it is set up.
     pub procs: Option<u32>,
+    /// Its address on the interface that the job names.
+    pub named_address: Option<std::net::IpAddr>,
     /// It leaves with this outcome once its ranks are gone.
     pub leaving: Option<Summary>,
     /// It had a fault, so it is used only where no other node can be.
@@ -70,6 +72,7 @@ impl Node {
             has_ended: false,
             launcher_killed: false,
             procs: None,
+            named_address: None,
             leaving: None,
             suspect: false,
         }

@@ -49,8 +49,10 @@ fn is_same(a: &Straggler, b: &Straggler) -> bool {
 
 impl StragglerWatch {
     pub fn new(now: Duration, spec: &GroupSpec, world_size: u32) -> Self {
-        let is_automatic =
-            world_size > 1 && spec.monitor.every.is_some() && rankrun_plan::may_get_bootstrap(spec);
+        let is_automatic = world_size > 1
+            && !spec.is_service()
+            && spec.monitor.every.is_some()
+            && rankrun_plan::may_get_bootstrap(spec);
         Self {
             next: is_automatic.then_some(now + SHORTEST_PAUSE),
             window: None,

@@ -79,7 +79,7 @@ fn elect(launchers: &[Launcher], port_is_foreign: bool) -> Vec<End> {
                 continue;
             }
             Action::Fail(summary) => {
-                ends.push(End::Fails(Box::new(summary.clone())));
+                ends.push(End::Fails(summary.clone()));
                 continue;
             }
         };

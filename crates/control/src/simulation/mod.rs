@@ -3,5 +3,6 @@
 mod election;
 mod node_decisions;
 mod outages;
+mod roles;
 mod tests;
 mod world;

@@ -13,7 +13,7 @@ pub(super) fn shape(nodes: usize, max_restarts: u32) -> Shape {
     let mut spec = GroupSpec::default();
     (spec.restart.max, spec.restart.node_timeout) = (max_restarts, Some(Duration::from_secs(8)));
     Shape {
-        groups: 1,
+        roles: Vec::new(),
         nodes,
         procs: 2,
         size: JobSize::exactly(nodes as u32),
@@ -81,10 +81,10 @@ pub(super) fn hosts_by_attempt(world: &World) -> Vec<String> {
         .collect()
 }
 
-fn random_fault(rng: &mut fastrand::Rng, shape: &Shape) -> (Duration, Fault) {
+pub(super) fn random_fault(rng: &mut fastrand::Rng, shape: &Shape) -> (Duration, Fault) {
     let (node, group) = (
-        rng.usize(..shape.groups * shape.nodes),
-        GroupId(rng.usize(..shape.groups) as _),
+        rng.usize(..shape.groups() * shape.nodes),
+        GroupId(rng.usize(..shape.groups()) as _),
     );
     let mode = [StopMode::Graceful, StopMode::Graceful, StopMode::Immediate][rng.usize(..3)];
     let interrupt = Interrupt {
@@ -159,7 +159,6 @@ fn the_invariants_hold_under_any_schedule() {
             scheduled(nodes, 3600)
         };
         let mut shape = Shape {
-            groups: 1 + usize::from(rng.u8(..4) == 0),
             size: JobSize::Nodes {
                 min: rng.u32(1..=max),
                 max,
@@ -177,7 +176,7 @@ fn the_invariants_hold_under_any_schedule() {
         });
         shape.spec.restart.hold = (rng.u8(..4) == 0).then_some(Duration::from_secs(20));
         shape.spec.behaviour.backoff = Duration::from_secs(1);
-        shape.hosts_first_agent = !shape.closed && shape.groups == 1 && rng.bool();
+        shape.hosts_first_agent = !shape.closed && rng.bool();
         shape
             .spec
             .restart
@@ -454,31 +453,6 @@ fn idle_gpus_are_named_once() {
         );
         assert_eq!(said.count(), warnings);
     }
-}
-
-#[test]
-fn one_group_restarts_while_the_other_runs_on() {
-    let attempts =
-        |world: &World, group| world.events_of(GroupId(group)).last().unwrap().attempt.0 + 1;
-    let two = |max_restarts| Shape {
-        groups: 2,
-        ..shape(2, max_restarts)
-    };
-    let world = run(1, two(1), &[(MID_TRAINING, Fault::Crash(3))]);
-    assert_eq!(
-        (
-            attempts(&world, 0),
-            attempts(&world, 1),
-            outcome(&world).exit_code
-        ),
-        (1, 2, 0)
-    );
-    // Without restarts the failure is the job's, and the other group is stopped.
-    let world = run(1, two(0), &[(MID_TRAINING, Fault::Crash(3))]);
-    assert_eq!(
-        (kind(&world), outcome(&world).exit_code),
-        (Some(Kind::ExitCode), 7)
-    );
 }
 
 fn joins(world: &World, host: &str) -> Vec<u32> {

@@ -63,6 +63,10 @@ pub enum Command {
     WatchSaves {
         round: Round,
     },
+    /// Answer with [`ToCoordinator::Health`] through [`Input::Send`].
+    CheckHealth {
+        round: Round,
+    },
     /// To each live rank's process group.
     SignalGroups(Signal),
     /// To each live rank's main process alone.
@@ -343,6 +347,7 @@ impl Supervisor {
             ToAgent::DumpStacks { round } => Command::DumpStacks { round },
             ToAgent::Profile(order) => Command::Profile(order),
             ToAgent::WatchSaves { round } => Command::WatchSaves { round },
+            ToAgent::CheckHealth { round } => Command::CheckHealth { round },
             ToAgent::Preflight { round, order } if self.run.is_some() => {
                 Command::Preflight { round, order }
             }

@@ -1,6 +1,6 @@
 //! The end of a run: the last output, the record, the closing summary and the requeue.
 
-use super::Driver;
+use super::{Driver, Group};
 use crate::remote_output::RemoteOutput;
 use crate::supervision::Work;
 use crate::view::render;
@@ -123,21 +123,26 @@ impl Driver {
             journal.late_event(EventKind::RunEnded {
                 summary: summary.clone(),
             });
-            journal.conclude(summary.clone());
+            summary = journal.conclude(summary);
         }
         waiter.wait(self.settle_output()).await;
         self.settle_record(&mut waiter).await;
-        if let [group] = &self.groups[..]
-            && group.journal.has_recovery
+        // Of a job with roles, it is that of the first which is no service.
+        let lead = self
+            .groups
+            .iter()
+            .zip(&self.launch.job.groups)
+            .find(|(_, spec)| !spec.is_service());
+        if let Some((Group { journal, .. }, _)) =
+            lead.filter(|(group, _)| group.journal.has_recovery)
         {
             summary.recovery = waiter
-                .wait(read_recovery(RunDir::at(&self.run.dir)))
+                .wait(read_recovery(RunDir::at(&journal.run.dir)))
                 .await
                 .flatten();
-            group.journal.recorder.summary(summary.clone());
-            waiter
-                .wait(timeout(READ_TIMEOUT, group.journal.recorder.flush()))
-                .await;
+            let recorder = &self.job_journal.as_ref().unwrap_or(journal).recorder;
+            recorder.summary(summary.clone());
+            waiter.wait(timeout(READ_TIMEOUT, recorder.flush())).await;
         }
         let Self {
             view,

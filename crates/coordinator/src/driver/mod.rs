@@ -38,7 +38,7 @@ pub struct Driver {
     worker: Rc<Worker>,
     run: RunInfo,
     console: Rc<Hub>,
-    /// In a job of one group, the group's record is the job's.
+    /// In a job without roles, the one group's record is the job's.
     job_journal: Option<Journal>,
     groups: Vec<Group>,
     pub inbox: Inbox<Incoming>,
@@ -86,7 +86,13 @@ impl Driver {
                 biased;
                 Some(signal) = signals.recv() => self.handle_signal(signal),
                 Ok(work) = self.work.recv() => match work {
-                    Work::Command(Command::Group(id, GroupTask::RecordOutcome(summary))) => concluded = Some(self.group(id).journal.conclude(summary)),
+                    Work::Command(Command::Group(id, GroupTask::RecordOutcome(summary))) => {
+                        let summary = self.group(id).journal.conclude(summary);
+                        match &mut self.job_journal {
+                            Some(journal) => journal.note_killed(&summary.killed),
+                            None => concluded = Some(summary),
+                        }
+                    }
                     Work::Command(Command::Exit { mut summary, requeue }) => {
                         if let Some(last) = concluded { (summary.startup, summary.killed) = (last.startup, last.killed); }
                         return self.finish(summary, requeue, signals).await;
@@ -156,6 +162,18 @@ impl Driver {
                         .unwrap_or_default(),
                 );
             }
+            Work::Command(Command::Notice(text)) => {
+                if let Some(journal) = &mut self.job_journal {
+                    journal.late_event(EventKind::Notice { text })
+                }
+            }
+            Work::Command(Command::Answer(name, answer)) => {
+                if let Some(journal) = &self.job_journal {
+                    journal
+                        .recorder
+                        .with_dir(move |dir| dir.answer(&name, &answer))
+                }
+            }
             Work::Command(Command::Lost(id)) => self.remote_output.give_up_on(id),
             Work::Command(Command::Group(id, task)) => self.carry_out_for(id, task),
             Work::Command(Command::QueryAllocation { round, timeout }) => {
@@ -217,7 +235,7 @@ impl Driver {
                 self.notify(id, |webhook| webhook.restart(&cause, &counted))
             }
             GroupTask::AnnounceHold(summary, hold) => {
-                let run = journal.run.clone();
+                let run = self.run.clone();
                 self.console.print(render(|| {
                     (self.view.closing)(&summary, Some(&run))
                         + &(self.view.held)(&self.launch, &run, hold)

@@ -19,6 +19,7 @@ use rankrun_sys::process::{self, Worker};
 use rankrun_text as text;
 use rankrun_transport::{Secret, Welcome};
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -76,6 +77,43 @@ fn run_started(launch: &Launch, run: &RunInfo) -> EventKind {
     }
 }
 
+/// A record's first events. The metrics server is started here, since one of them says where it is.
+fn opening(launch: &Launch, new: &mut NewRun, listen: Option<SocketAddr>) -> Vec<EventKind> {
+    let metrics = listen.map(|address| crate::metrics::serve(address, new.dir.clone()));
+    let notices = new
+        .warning
+        .take()
+        .into_iter()
+        .chain(metrics)
+        .map(|text| EventKind::Notice { text });
+    [run_started(launch, &new.info)]
+        .into_iter()
+        .chain(notices)
+        .collect()
+}
+
+/// The record of a job with roles as a whole.
+fn open_job(launch: &Launch, mut new: NewRun, inbox: &Inbox<Incoming>) -> Result<Journal, Error> {
+    let opening = opening(
+        launch,
+        &mut new,
+        launch
+            .job
+            .written
+            .first()
+            .and_then(|common| common.metrics.listen),
+    );
+    let (dir, requests) = (new.dir.clone(), inbox.clone());
+    let mut journal = Journal::open(new, launch, None)?;
+    for kind in opening {
+        journal.late_event(kind);
+    }
+    dir.watch_requests(process::user_id(), Arc::default(), move |name, request| {
+        requests.send(Incoming::Input(Input::JobRequest(name, request)))
+    })?;
+    Ok(journal)
+}
+
 fn open_group(
     launch: &Launch,
     group: GroupLaunch,
@@ -85,21 +123,7 @@ fn open_group(
     let state = GroupState::restore(new.dir.events()?.map(PendingEvent::from));
     let (requests, id) = (inbox.clone(), group.id);
     let dir = new.dir.clone();
-    let metrics = group
-        .spec
-        .metrics
-        .listen
-        .map(|address| crate::metrics::serve(address, new.dir.clone()));
-    let notices = new
-        .warning
-        .take()
-        .into_iter()
-        .chain(metrics)
-        .map(|text| EventKind::Notice { text });
-    let opening = [run_started(launch, &new.info)]
-        .into_iter()
-        .chain(notices)
-        .collect();
+    let opening = opening(launch, &mut new, group.spec.metrics.listen);
     let (job_key, expected) = match group.mode {
         LaunchMode::Join(join) => (join.job_key.clone(), join.step_nodes.clone()),
         LaunchMode::Local => (String::new(), vec![process::host_name()]),
@@ -139,18 +163,16 @@ impl Driver {
         rankrun_output::debug_log::keep_in(new.dir.path());
         let ((inbox, inputs), (outbox, work), (busy, all_done)) =
             (Inbox::new(), Outbox::new(), mpsc::channel(1));
-        let (records, job_journal) = if launch.job.groups.len() == 1 {
+        let (records, job_journal) = if !launch.job.has_roles() {
             (vec![new], None)
         } else {
             let records = launch
                 .job
                 .groups
                 .iter()
-                .map(|group| new.for_group(&group.name))
+                .map(|group| new.for_role(&group.name))
                 .collect::<Result<_, _>>()?;
-            let mut journal = Journal::open(new, &launch, None)?;
-            journal.late_event(run_started(&launch, &run));
-            (records, Some(journal))
+            (records, Some(open_job(&launch, new, &inbox)?))
         };
         let open = |(group, new)| open_group(&launch, group, new, &inbox);
         let (groups, coordinators): (Vec<_>, _) = launch

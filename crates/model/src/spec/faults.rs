@@ -34,6 +34,8 @@ pub struct Restart {
     pub hold: Option<Duration>,
     /// How long a rank waits at a breakpoint with nobody attached.
     pub breakpoint_timeout: Option<Duration>,
+    /// The roles that restart whenever this one does.
+    pub with: Vec<String>,
 }
 
 impl Restart {
@@ -66,6 +68,8 @@ impl Deadline {
     /// A job that declares its checkpoints can stop after the next one, so it gets no signal by default.
     pub fn signal_for(&self, group: &GroupSpec) -> Option<Signal> {
         match &group.checkpoints {
+            // A service must work until the others have saved.
+            _ if group.is_service() => None,
             Some(checkpoints) => checkpoints.signal,
             None => self.signal.or(Some(Signal::USR1)),
         }

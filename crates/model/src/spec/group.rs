@@ -59,6 +59,8 @@ pub struct GroupSpec {
     pub container: Option<Container>,
     pub srun: Vec<SlurmOption>,
     pub behaviour: Behaviour,
+    /// Only in a job with roles.
+    pub role: Option<super::Role>,
 }
 
 /// What no key or flag says directly. A torchrun command must keep torchrun's behaviour, and a job
@@ -149,6 +151,7 @@ impl GroupSpec {
             .chain(self.settings.iter().map(|setting| &setting.value))
             .chain(self.env.iter().flat_map(EnvRule::templates))
             .chain(self.wrap.iter().flat_map(|wrap| &wrap.with))
+            .chain(self.role.iter().flat_map(super::Role::templates))
             .chain(
                 [&logs.prefix, &logs.path, &logs.header]
                     .into_iter()
@@ -171,11 +174,17 @@ impl GroupSpec {
     }
 
     pub fn teach_secrets(&self, masker: &mut Masker) {
-        let words = self
-            .command
-            .words
-            .iter()
-            .chain(self.arguments.iter().flat_map(|argument| &argument.0));
+        let by_node = self.role.iter().flat_map(|role| {
+            role.first_node_arguments
+                .iter()
+                .chain(&role.other_node_arguments)
+        });
+        let words = self.command.words.iter().chain(
+            self.arguments
+                .iter()
+                .chain(by_node)
+                .flat_map(|argument| &argument.0),
+        );
         masker.learn_arguments(&words.map(ToString::to_string).collect::<Vec<_>>());
         let Hooks {
             once,

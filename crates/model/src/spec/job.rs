@@ -1,6 +1,9 @@
 //! A job: its groups, and what they have in common.
 
-use super::{Behaviour, Deadline, GroupSpec, Host, Launcher, SlurmOption, Snapshot, Template};
+use super::{
+    Behaviour, Deadline, GroupSpec, Host, Launcher, ProcCount, Role, SlurmOption, Snapshot,
+    Template,
+};
 use crate::Environment;
 use crate::secrets::Masker;
 use serde::{Deserialize, Serialize};
@@ -29,10 +32,34 @@ pub struct JobSpec {
     pub snapshot: Option<Snapshot>,
     pub slurm: Vec<SlurmOption>,
     pub groups: Vec<GroupSpec>,
+    /// In a job with roles: what they have in common, and then each as the job file has it. They are for the record.
+    pub written: Vec<GroupSpec>,
     pub source: Option<super::JobSource>,
 }
 
 impl JobSpec {
+    /// What a record holds: one group, or without one the roles as they were written.
+    pub fn as_draft(&self, group: Option<&GroupSpec>) -> JobDraft {
+        let mut parts = group
+            .map_or(self.written.clone(), |group| vec![group.clone()])
+            .into_iter();
+        let job = Self {
+            groups: Vec::new(),
+            written: Vec::new(),
+            ..self.clone()
+        };
+        JobDraft {
+            job,
+            group: parts.next().unwrap_or_default(),
+            roles: parts.collect(),
+            ..JobDraft::default()
+        }
+    }
+
+    pub fn has_roles(&self) -> bool {
+        self.groups.iter().any(|group| group.role.is_some())
+    }
+
     /// The signals that end the job once they are passed on.
     pub fn stop_signals(&self) -> Vec<crate::Signal> {
         self.groups
@@ -53,12 +80,15 @@ impl JobSpec {
     }
 }
 
-/// A job of one group, while front ends lay their settings over it.
+/// A job while front ends lay their settings over it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobDraft {
     /// Its `groups` are still empty.
     pub job: JobSpec,
+    /// In a job with roles, it holds only what they have in common.
     pub group: GroupSpec,
+    /// As the job file has them, each with all its replicas.
+    pub roles: Vec<GroupSpec>,
     /// What the user may not have meant.
     pub warnings: Vec<String>,
     /// Where the number of ranks on a node was given, for warnings about it.
@@ -66,31 +96,75 @@ pub struct JobDraft {
 }
 
 impl JobDraft {
-    pub fn finish(&self) -> JobSpec {
-        let mut group = GroupSpec {
-            name: self.group.torch.role.clone(),
-            workdir: self.job.workdir.clone(),
-            behaviour: self.behaviour(),
-            ..self.group.clone()
-        };
-        let mut deadline = self.job.deadline.clone();
-        if let Some(checkpoints) = &mut group.checkpoints {
-            // A program that can save on request should do so before a time limit, too.
-            if checkpoints.signal.is_some() {
-                deadline.get_or_insert_default();
-            }
-            checkpoints.signal = checkpoints.signal.or_else(|| deadline.as_ref()?.signal);
+    /// The one group, or each role.
+    pub fn groups(&self) -> &[GroupSpec] {
+        if self.roles.is_empty() {
+            std::slice::from_ref(&self.group)
+        } else {
+            &self.roles
         }
+    }
+
+    pub fn finish(&self) -> JobSpec {
+        let mut groups = if self.roles.is_empty() {
+            vec![self.group.clone()]
+        } else {
+            self.roles
+                .iter()
+                .cloned()
+                .flat_map(super::ray::expand)
+                .flat_map(replicas)
+                .collect()
+        };
+        // A role beside another follows it to its spares.
+        for at in 0..groups.len() {
+            let host_of = |group: &&GroupSpec| {
+                groups.iter().find(|other| {
+                    Some(other.role_name())
+                        == group.role.as_ref().and_then(|role| role.beside.as_deref())
+                })
+            };
+            let owner = std::iter::successors(Some(&groups[at]), host_of)
+                .take(groups.len())
+                .last();
+            groups[at].restart.spares = owner.map_or(0, |owner| owner.restart.spares);
+        }
+        let mut deadline = self.job.deadline.clone();
+        for group in &mut groups {
+            group.name = group
+                .role
+                .as_ref()
+                .map_or(group.torch.role.clone(), Role::group_name);
+            (group.workdir, group.behaviour) = (self.job.workdir.clone(), self.behaviour(group));
+            if let Some(checkpoints) = &mut group.checkpoints {
+                // A program that can save on request should do so before a time limit, too.
+                if checkpoints.signal.is_some() {
+                    deadline.get_or_insert_default();
+                }
+                checkpoints.signal = checkpoints
+                    .signal
+                    .or_else(|| self.job.deadline.as_ref()?.signal);
+            }
+        }
+        let written = self
+            .roles
+            .first()
+            .map(|_| &self.group)
+            .into_iter()
+            .chain(&self.roles)
+            .cloned()
+            .collect();
         JobSpec {
-            groups: vec![group],
+            groups,
+            written,
             deadline,
             ..self.job.clone()
         }
     }
 
     /// This is the only place that asks which front end was used.
-    fn behaviour(&self) -> Behaviour {
-        let (group, is_job_file) = (&self.group, self.job.file.is_some());
+    fn behaviour(&self, group: &GroupSpec) -> Behaviour {
+        let is_job_file = self.job.file.is_some();
         let GroupSpec {
             checks, restart, ..
         } = group;
@@ -123,6 +197,35 @@ impl JobDraft {
             is_described: is_job_file,
         }
     }
+}
+
+/// A role's groups.
+fn replicas(mut group: GroupSpec) -> Vec<GroupSpec> {
+    let Some(role) = group.role.clone() else {
+        return vec![group];
+    };
+    group.torch.role.clone_from(&role.name);
+    // A server that makes a process group of its own would wait for an agent's store on that port.
+    if role.service {
+        group.torch.store = crate::StoreOwner::RankZero;
+    }
+    if role.gpus == Some(0) && group.procs_per_node == Some(ProcCount::Gpu) {
+        group.procs_per_node = Some(ProcCount::Number(1));
+    }
+    let of_replica = |replica| {
+        let mut own = GroupSpec {
+            role: Some(Role {
+                replica,
+                ..role.clone()
+            }),
+            ..group.clone()
+        };
+        if replica > 0 {
+            (own.hooks.once, own.dirs.clean, own.metrics.listen) = Default::default();
+        }
+        own
+    };
+    (0..role.replica_count()).map(of_replica).collect()
 }
 
 /// Which of the caller's variables reach ssh hosts.

@@ -18,6 +18,8 @@ pub enum Launcher {
     Mpi,
     /// One process on each node, which starts the ranks itself.
     PerNode,
+    /// A Ray cluster on all nodes, with the command as its driver.
+    Ray(super::ray::Ray),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,7 +35,15 @@ pub struct Accelerate {
 }
 
 impl Launcher {
-    pub const NAMES: &[&str] = &["torch", "accelerate", "deepspeed", "jax", "mpi", "per-node"];
+    pub const NAMES: &[&str] = &[
+        "torch",
+        "accelerate",
+        "deepspeed",
+        "jax",
+        "mpi",
+        "per-node",
+        "ray",
+    ];
 
     pub fn name(&self) -> &'static str {
         match self {
@@ -43,12 +53,18 @@ impl Launcher {
             Self::Jax => "jax",
             Self::Mpi => "mpi",
             Self::PerNode => "per-node",
+            Self::Ray(_) => "ray",
         }
     }
 
     /// The program listens on the main port itself, so no store may hold it.
     pub fn needs_main_port(&self) -> bool {
-        matches!(self, Self::Jax | Self::PerNode)
+        matches!(self, Self::Jax | Self::PerNode | Self::Ray(_))
+    }
+
+    /// A node has one process, which is not a rank of PyTorch's.
+    pub fn is_per_node(&self) -> bool {
+        matches!(self, Self::PerNode | Self::Ray(_))
     }
 }
 
@@ -64,6 +80,7 @@ impl FromStr for Launcher {
             }),
             "jax" => Ok(Self::Jax),
             "mpi" => Ok(Self::Mpi),
+            "ray" => Ok(Self::Ray(Default::default())),
             "per-node" | "per_node" => Ok(Self::PerNode),
             _ => Err(ParseError::invalid(
                 name,

@@ -13,6 +13,8 @@ mod nodes;
 pub mod paths;
 pub mod presets;
 mod ranks;
+pub mod ray;
+mod role;
 mod site;
 mod source;
 mod steps;
@@ -27,6 +29,7 @@ pub use launcher::{Accelerate, Launcher};
 pub use logs::{Logs, StreamMap};
 pub use nodes::{Backend, Host, NodeCount, PortRange, ProcCount, Rendezvous};
 pub use ranks::{RankChoice, Ranks, Wrap};
+pub use role::{Liveness, Probe, Readiness, Role, RoleField, RolePart};
 pub use site::{Container, Mount, Runtime, SlurmOption};
 pub use source::{JobSource, Origin};
 pub use steps::{

@@ -8,6 +8,8 @@ use std::fmt;
 const AT_START: &[&str] = &["run_id", "job_id", "start_time"];
 /// Those that a node knows by itself.
 const ON_NODE: &[&str] = &["run_dir", "host", "workdir"];
+/// The same, in a job with roles. In any other job they are plain text.
+const OF_ROLE: &[&str] = &["role", "role_dir", "replica", "replicas"];
 /// Those that are the same for all of a node's ranks in one attempt.
 const IN_ATTEMPT: &[&str] = &[
     "attempt",
@@ -49,6 +51,8 @@ pub const NUMERIC: &[&str] = &[
     "nodes",
     "procs_per_node",
     "rank",
+    "replica",
+    "replicas",
     "world_size",
 ];
 
@@ -59,6 +63,7 @@ pub fn known_at_start(field: &str) -> bool {
 pub fn known_on_node(field: &str) -> bool {
     known_at_start(field)
         || ON_NODE.contains(&field)
+        || OF_ROLE.contains(&field)
         || field
             .strip_prefix("env.")
             .is_some_and(rankrun_text::is_variable_name)
@@ -67,9 +72,21 @@ pub fn known_on_node(field: &str) -> bool {
 /// Whether `{field}` in a job file is a placeholder.
 pub fn is_field(field: &str) -> bool {
     let of_ranks = field.strip_prefix("first.").or(field.strip_prefix("all."));
-    known_on_node(field)
+    known_on_node(field) && !OF_ROLE.contains(&field)
         || IN_ATTEMPT.contains(&field)
         || PER_RANK.contains(&of_ranks.unwrap_or(field))
+}
+
+/// Whether `{field}` is a placeholder, or was meant as one, in a job file that has these `roles`.
+pub fn is_role_field(field: &str, roles: &[&str]) -> bool {
+    let is_named = field
+        .split_once('.')
+        .is_some_and(|(first, _)| first == "port" || roles.contains(&first));
+    !roles.is_empty()
+        && (is_named
+            || field == "address"
+            || OF_ROLE.contains(&field)
+            || super::RoleField::parse(field).is_some())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,8 +4,8 @@ use super::{cpus, pair_drives, pair_nics, usable_nics};
 use crate::PlacementError;
 use rankrun_model::Environment;
 use rankrun_model::hardware::{Affinity, Gpu, Hardware, Place, Placement};
+use rankrun_model::spec::GroupSpec;
 use rankrun_model::spec::bind::{ExpectedDevices, Machine, Reach};
-use rankrun_model::spec::{GroupSpec, Launcher};
 use rankrun_text::numbered;
 
 /// Whether the job asks anything of the hardware. A plain launch never looks at it.
@@ -24,7 +24,7 @@ pub fn place(
     ranks: u32,
 ) -> Result<Vec<Placement>, PlacementError> {
     let bind = &group.bind;
-    if group.launcher == Launcher::PerNode && bind.binds() {
+    if group.launcher.is_per_node() && bind.binds() {
         return Err(PlacementError::PerNodeLauncher);
     }
     let ranks = ranks as usize;

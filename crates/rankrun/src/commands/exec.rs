@@ -1,9 +1,10 @@
 //! `rankrun exec` and `rankrun attach`: reach a rank's node through ssh or the scheduler.
 
-use crate::runs::{self, Overview};
-use anyhow::{Context, Result, bail};
+use crate::runs::{self, Overview, RoleChoice};
+use anyhow::{Context, Result, bail, ensure};
 use rankrun_agent::visit::{Purpose, Visit};
 use rankrun_model::{Environment, Member, NodeAccess, Rank};
+use rankrun_rundir::RunDir;
 use rankrun_rundir::analysis::{History, Run, Status};
 use rankrun_sys::process::{self, side_by_side};
 use rankrun_text as text;
@@ -11,13 +12,15 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 #[derive(clap::Args)]
 pub struct ExecOptions {
     /// A run directory, id, job id or name [default: the only run that is pending or running]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: RoleChoice,
     /// Beside this rank [default: 0]
     #[arg(short, long, value_name = "N")]
     rank: Option<u32>,
@@ -33,6 +36,8 @@ pub struct ExecOptions {
 pub struct AttachOptions {
     /// A run directory, id, job id or name [default: the only run that is pending or running]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: RoleChoice,
     /// This rank [default: the first that waits]
     #[arg(short, long, value_name = "N")]
     rank: Option<u32>,
@@ -46,11 +51,8 @@ struct LiveRun {
 }
 
 impl LiveRun {
-    fn open(word: Option<&Path>, command: &str, env: &Environment) -> Result<Self> {
-        let run = Run::brief(
-            runs::select_active(env, word, command)?.into_run()?,
-            process::host_name(),
-        );
+    fn open(dir: RunDir, command: &str) -> Result<Self> {
+        let run = Run::brief(dir, process::host_name());
         let ((status, history), title) = (run.read()?, Overview::of(&run)?.title());
         if !status.state.goes_on() {
             bail!(
@@ -164,21 +166,30 @@ impl LiveRun {
 }
 
 pub fn exec(options: ExecOptions, env: &Environment) -> Result<u8> {
-    let (run, purpose) = (
-        LiveRun::open(options.run.as_deref(), "exec", env)?,
+    let (dir, purpose) = (
+        runs::select_active(env, options.run.as_deref(), "exec")?.into_run()?,
         Purpose::Run(options.command.iter().map(text::from_os).collect()),
     );
     if options.all {
-        let commands = run.commands(None, purpose, false, env)?;
-        return side_by_side::run(
-            commands
-                .into_iter()
-                .map(|command| (String::new(), command))
-                .collect(),
-        )
-        .context("cannot reach the nodes");
+        let mut commands = Vec::new();
+        for (role, dir) in options.role.records(&dir)? {
+            // Of several roles, one that is waiting or has ended has no ranks to reach.
+            let is_one_of_all = role.is_some() && options.role.role.is_none();
+            let prefix = role.map(|role| format!("{role} ")).unwrap_or_default();
+            match LiveRun::open(dir, "exec")
+                .and_then(|run| run.commands(None, purpose.clone(), false, env))
+            {
+                Ok(own) => {
+                    commands.extend(own.into_iter().map(|command| (prefix.clone(), command)))
+                }
+                Err(why) if is_one_of_all => rankrun_sys::report(format_args!("warning: {why}")),
+                Err(why) => return Err(why),
+            }
+        }
+        ensure!(!commands.is_empty(), "no role has ranks to reach");
+        return side_by_side::run(commands).context("cannot reach the nodes");
     }
-    run.visit(
+    LiveRun::open(options.role.one(&dir)?, "exec")?.visit(
         options.rank.unwrap_or(0),
         purpose,
         io::stdin().is_terminal() && io::stdout().is_terminal(),
@@ -187,7 +198,20 @@ pub fn exec(options: ExecOptions, env: &Environment) -> Result<u8> {
 }
 
 pub fn attach(options: &AttachOptions, env: &Environment) -> Result<u8> {
-    let run = LiveRun::open(options.run.as_deref(), "attach", env)?;
+    let dir = runs::select_active(env, options.run.as_deref(), "attach")?.into_run()?;
+    let waiting_role = || {
+        LiveRun::open(dir.clone(), "attach")
+            .ok()?
+            .status
+            .breakpoints
+            .first()?
+            .role
+            .clone()
+    };
+    let role = RoleChoice {
+        role: options.role.role.clone().or_else(waiting_role),
+    };
+    let run = LiveRun::open(role.one(&dir)?, "attach")?;
     let waiting = &run.status.breakpoints;
     let Some(at) = waiting
         .iter()

@@ -1,6 +1,6 @@
 //! `rankrun logs`: a run's output, merged in the order of its writing.
 
-use crate::runs::{self, Queue};
+use crate::runs::{self, Queue, RoleChoice};
 use crate::views::log_printer::{Printer, Style};
 use anyhow::{Context, Result, anyhow, bail};
 use rankrun_model::{Attempt, Channel, Environment, StreamId};
@@ -10,7 +10,7 @@ use rankrun_text as text;
 use regex::bytes::{Regex, RegexBuilder};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, LineWriter, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -24,6 +24,8 @@ const POLL: Duration = Duration::from_millis(100);
 pub struct Options {
     /// A run directory, id, job id or name [default: the latest run]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: RoleChoice,
     /// Only these ranks, such as 0,8-15; one rank's output has no prefix
     #[arg(short, long, value_delimiter = ',', value_name = "RANKS", value_parser = ranks)]
     rank: Vec<RangeInclusive<u32>>,
@@ -93,7 +95,10 @@ fn ranks(text: &str) -> Result<RangeInclusive<u32>, String> {
 
 struct Reader<'a> {
     options: &'a Options,
+    /// It holds the logs: the run's own, or that of a role.
     dir: RunDir,
+    /// The role's name, where lines must say it.
+    role: Option<String>,
     run: RefCell<Run>,
     queue: RefCell<Queue>,
     /// What was last said about its wait in the queue.
@@ -114,8 +119,9 @@ impl Reader<'_> {
     /// Whether more output is to be waited for.
     fn is_live(&self) -> bool {
         let (mut run, mut queue) = (self.run.borrow_mut(), self.queue.borrow_mut());
+        let has_role_ended = || run.dir != self.dir && matches!(self.dir.summary(), Ok(Some(_)));
         if !self.options.follow || run.is_live() {
-            return self.options.follow;
+            return self.options.follow && !has_role_ended();
         }
         queue.update(std::slice::from_mut(&mut run));
         if let Some(waiting) = &run.waiting
@@ -126,7 +132,7 @@ impl Reader<'_> {
                 crate::views::figures::waiting(waiting)
             ));
         }
-        run.waiting.is_some() || queue.is_undecided(&self.dir) || run.is_live()
+        run.waiting.is_some() || queue.is_undecided(&run.dir) || run.is_live()
     }
 
     /// Each rank's host, and the streams that the filters leave.
@@ -282,22 +288,71 @@ fn is_named(host: &str, name: &str) -> bool {
     host == name || host.split('.').next() == Some(name)
 }
 
+/// The lines of several roles come role by role, or with `--follow` as they are written.
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
+    let job = runs::select_run(env, options.run.as_deref())?;
+    let records = options.role.records(&job)?;
+    if let [(role, dir)] = &records[..] {
+        return print_logs(
+            options,
+            env,
+            (&job, dir, role.clone()),
+            BufWriter::with_capacity(1 << 16, io::stdout().lock()),
+        );
+    }
+    let print = |(role, dir): &(Option<String>, RunDir)| {
+        print_logs(
+            options,
+            env,
+            (&job, dir, role.clone()),
+            LineWriter::with_capacity(1 << 16, io::stdout()),
+        )
+    };
+    let outcomes: Vec<_> = if options.follow {
+        std::thread::scope(|scope| {
+            let threads =
+                Vec::from_iter(records.iter().map(|record| scope.spawn(|| print(record))));
+            threads
+                .into_iter()
+                .filter_map(|thread| thread.join().ok())
+                .collect()
+        })
+    } else {
+        records.iter().map(print).collect()
+    };
+    // A filter need not fit every role.
+    let is_misfit = |outcome: &Result<u8>| {
+        outcome
+            .as_ref()
+            .is_err_and(|error| !error.is::<io::Error>())
+    };
+    outcomes
+        .into_iter()
+        .min_by_key(|outcome| (is_misfit(outcome), outcome.is_ok()))
+        .unwrap_or(Ok(0))
+}
+
+fn print_logs(
+    options: &Options,
+    env: &Environment,
+    (job, dir, role): (&RunDir, &RunDir, Option<String>),
+    out: impl Write,
+) -> Result<u8> {
     let pattern = options.grep.as_ref().map(|pattern| {
         RegexBuilder::new(pattern)
             .case_insensitive(options.ignore_case)
             .build()
     });
     let hosts = options.host.as_deref().map(rankrun_text::hostlist::expand);
-    let dir = runs::select_run(env, options.run.as_deref())?;
     let reader = Reader {
         options,
         hosts: hosts.transpose().map_err(|why| anyhow!("--host: {why}"))?,
         pattern: pattern.transpose().context("--grep")?,
-        run: Run::brief(dir.clone(), rankrun_sys::process::host_name()).into(),
+        run: Run::brief(job.clone(), rankrun_sys::process::host_name()).into(),
         queue: Queue::new(env).into(),
         told: None.into(),
-        dir,
+        dir: dir.clone(),
+        role,
     };
     let mut opened = VecDeque::new();
     let (attempts, history) = (reader.chosen_attempts()?, History::read(&reader.dir)?);
@@ -331,13 +386,11 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         json: options.json,
         fold: options.fold,
         timestamps: options.timestamps,
-        prefix: !matches!(&options.rank[..], [only] if only.start() == only.end()),
+        prefix: !matches!(&options.rank[..], [only] if only.start() == only.end())
+            || reader.role.is_some() && reader.role != options.role.role,
         on_terminal,
     };
-    let mut printer = Printer::new(
-        BufWriter::with_capacity(1 << 16, io::stdout().lock()),
-        style,
-    );
+    let mut printer = Printer::new(out, style, reader.role.clone());
     let mut has_several = opened.len() > 1;
     while let Some((attempt, hosts, mut merged)) = opened.pop_front() {
         printer.begin(attempt, hosts, has_several)?;

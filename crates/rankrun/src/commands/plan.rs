@@ -2,12 +2,14 @@
 
 use crate::launch::Job;
 use crate::plan::{self, preview::Preview};
+use crate::runs::RoleChoice;
 use crate::views;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rankrun_config::torchrun::Flags;
 use rankrun_model::spec::JobDraft;
 use rankrun_model::{Environment, FORMAT, RunState};
 use rankrun_rundir::stored::StoredJob;
+use rankrun_scheduler::{GroupLaunch, Launch};
 use rankrun_text as text;
 use std::fs::File;
 use std::io::{self, Write};
@@ -21,27 +23,71 @@ fn write_plan(
     env: Environment,
 ) -> Result<()> {
     let launch = plan::assumed_launch(draft, state, env)?;
-    for group in launch.groups() {
-        let (stored, _) = StoredJob::new(
-            &launch.job,
-            group.spec,
-            &launch.state,
-            &launch.job.masker(&launch.env),
-        );
-        let masked = stored.load().0.finish();
-        let steps: Vec<_> = masked
-            .groups
-            .iter()
-            .flat_map(|group| plan::steps(&masked, group))
-            .collect();
-        let preview = Preview::new(&launch, group)?;
-        if flags.has("json") {
-            views::plan::write_json(out, &steps, &preview)?;
-        } else {
-            views::plan::write_text(out, group.mode, &steps, &preview)?;
-        }
+    if !launch.job.has_roles() {
+        return launch.groups().try_for_each(|group| {
+            write_group(out, flags, &launch, group, &format!("\"format\":{FORMAT}"))
+        });
     }
-    Ok(())
+    let choice = RoleChoice {
+        role: flags.text("role").map(String::from),
+    };
+    let chosen = Vec::from_iter(launch.groups().filter_map(|group| {
+        Some((
+            group,
+            group
+                .spec
+                .role
+                .as_ref()
+                .filter(|role| choice.includes(role))?,
+        ))
+    }));
+    ensure!(!chosen.is_empty(), "--role: the job has no such role");
+    if !flags.has("json") {
+        writeln!(
+            out,
+            "Nodes, with their roles:\n\n{}",
+            views::roles::layout(&launch, false).trim_end()
+        )?;
+        return chosen.into_iter().try_for_each(|(group, _)| {
+            writeln!(out, "\n{}\n", views::roles::heading(group))?;
+            write_group(out, flags, &launch, group, "")
+        });
+    }
+    write!(out, "{{\"format\":{FORMAT},\"roles\":[")?;
+    for (position, (group, role)) in chosen.into_iter().enumerate() {
+        let about = serde_json::json!({
+        "name": group.spec.name, "role": role.name, "replica": role.replicas.map(|_| role.replica), "service": role.service,
+        "needs": role.needs, "ports": role.ports, "nodes": views::roles::nodes(&launch, group),
+    }).to_string();
+        write!(out, "{}", if position > 0 { "," } else { "" })?;
+        write_group(out, flags, &launch, group, &about[1..about.len() - 1])?;
+    }
+    Ok(writeln!(out, "]}}")?)
+}
+
+/// `members` begin its JSON object.
+fn write_group(
+    out: &mut impl Write,
+    flags: &Flags,
+    launch: &Launch,
+    group: GroupLaunch,
+    members: &str,
+) -> Result<()> {
+    let (stored, _) = StoredJob::new(
+        &launch.job.as_draft(Some(group.spec)),
+        &launch.state,
+        &launch.job.masker(&launch.env),
+    );
+    let masked = stored.load().0.finish();
+    let (steps, preview) = (
+        plan::steps(&masked, &masked.groups[0]),
+        Preview::new(launch, group)?,
+    );
+    if flags.has("json") {
+        views::plan::write_json(out, members, &steps, &preview)
+    } else {
+        views::plan::write_text(out, group.mode, &steps, &preview)
+    }
 }
 
 /// Each trial's command, and then the whole plan of the first. JSON has the plans of all.
@@ -52,7 +98,14 @@ fn write_sweep(
     env: &Environment,
 ) -> Result<()> {
     let shown = |job: &Job| {
-        let (masker, group) = (job.draft.finish().masker(env), &job.draft.group);
+        let (masker, group) = (
+            job.draft.finish().masker(env),
+            job.draft
+                .roles
+                .iter()
+                .find(|role| !role.is_service())
+                .unwrap_or(&job.draft.group),
+        );
         let words = group
             .command
             .words

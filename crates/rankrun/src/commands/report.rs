@@ -118,6 +118,25 @@ fn of_several(selected: &[Selected], options: &Options, env: &Environment) -> Re
     Ok(0)
 }
 
+fn read(run: &Run) -> Result<Report> {
+    let (status, history) = run.read()?;
+    Ok(Report {
+        resources: resources::read(run, &status, &history),
+        plans: history
+            .attempts
+            .last()
+            .map(|last| inputs::plans(&run.dir, last.number))
+            .unwrap_or_default(),
+        job: run.job_keys(),
+        variables: run.variables(),
+        differences: Vec::new(),
+        other: None,
+        roles: Vec::new(),
+        status,
+        history,
+    })
+}
+
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     let selected = runs::select_each(
         env,
@@ -128,25 +147,19 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     };
     let mut run = options.choice.open(dir.clone(), env)?.run;
     run.curve_budget = CURVE_BUDGET;
-    let (status, history) = run.read()?;
-    let other = other_run(options, env, &status)?;
-    let report = Report {
-        resources: resources::read(&run, &status, &history),
-        plans: history
-            .attempts
-            .last()
-            .map(|last| inputs::plans(&run.dir, last.number))
-            .unwrap_or_default(),
-        job: run.job_keys(),
-        variables: run.variables(),
-        differences: other
-            .iter()
-            .flat_map(|(other, _)| run.differences(other))
-            .collect(),
-        other: other.map(|(_, status)| status),
-        status,
-        history,
-    };
+    let chosen = options
+        .choice
+        .role
+        .all(dir)?
+        .into_iter()
+        .filter(|role| role.dir.holds_a_run());
+    let mut report = read(&run)?;
+    report.roles = chosen
+        .map(|role| read(&run.of_role(&role)))
+        .collect::<Result<_>>()?;
+    if let Some((other, status)) = other_run(options, env, &report.status)? {
+        (report.differences, report.other) = (run.differences(&other), Some(status));
+    }
     if let Some(path) = write_page(&report.page(), options, run.dir.path().join("report.html"))?
         .filter(|_| options.json)
     {

@@ -1,6 +1,6 @@
 //! `rankrun restart` and `stacks`: requests to a running job.
 
-use crate::runs::{self, Overview};
+use crate::runs::{self, Overview, RoleChoice};
 use crate::views;
 use anyhow::{Result, bail};
 use rankrun_diagnose::hang;
@@ -9,6 +9,7 @@ use rankrun_model::{Answer, Environment, FORMAT, Request};
 use rankrun_rundir::{Liveness, RunDir};
 use rankrun_sys::process;
 use rankrun_text as text;
+use serde_json::{Value, json};
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,6 +20,8 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
 pub struct RestartOptions {
     /// A run directory, id, job id or name [default: the only run that is pending or running]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: RoleChoice,
     /// Ask for a checkpoint first, and restart once it is complete
     #[arg(long)]
     save: bool,
@@ -31,6 +34,8 @@ pub struct RestartOptions {
 pub struct StacksOptions {
     /// A run directory, id, job id or name [default: the latest run]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: RoleChoice,
     /// Only these ranks
     #[arg(short, long, value_delimiter = ',', value_name = "N,...")]
     rank: Vec<u32>,
@@ -71,15 +76,28 @@ pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
         .iter()
         .map(|list| text::hostlist::expand(list));
     let (save, exclude) = (options.save, lists.collect::<Result<Vec<_>, _>>()?.concat());
-    ask(
-        &dir,
-        if save || !exclude.is_empty() {
-            Request::PlannedRestart { save, exclude }
-        } else {
-            Request::Restart
-        },
-        Duration::ZERO,
-    )?;
+    let is_planned = save || !exclude.is_empty();
+    let request = if is_planned {
+        Request::PlannedRestart { save, exclude }
+    } else {
+        Request::Restart
+    };
+    let (dirs, title) = match &options.role.role {
+        Some(name) => (
+            options
+                .role
+                .all(&dir)?
+                .into_iter()
+                .map(|role| role.dir)
+                .collect(),
+            format!("{name} of {title}"),
+        ),
+        None if is_planned => (vec![options.role.one(&dir)?], title),
+        None => (vec![dir], title),
+    };
+    for dir in dirs {
+        ask(&dir, request.clone(), Duration::ZERO)?;
+    }
     let doing = if save {
         "will restart its ranks once a new checkpoint is complete"
     } else {
@@ -106,7 +124,39 @@ fn stack_dump(dir: &RunDir) -> Result<StackDump> {
 }
 
 pub fn stacks(options: &StacksOptions, env: &Environment) -> Result<u8> {
-    let mut stack_dump = stack_dump(&runs::select_running(env, options.run.as_deref())?)?;
+    let dir = runs::select_running(env, options.run.as_deref())?;
+    let roles = options.role.all(&dir)?;
+    if roles.len() < 2 || !options.rank.is_empty() {
+        let (json, text) = stacks_of(&options.role.one(&dir)?, options)?;
+        return show(options, &json, &text);
+    }
+    let (mut all, mut texts) = (Vec::new(), Vec::new());
+    for role in roles {
+        let (mut json, text) = stacks_of(&role.dir, options)
+            .unwrap_or_else(|why| (json!({"error": why.to_string()}), why.to_string()));
+        texts.push(format!("==> {} <==\n{text}", role.name));
+        json["name"] = role.name.into();
+        all.push(json);
+    }
+    show(
+        options,
+        &json!({"format": FORMAT, "roles": all}),
+        &texts.join("\n\n"),
+    )
+}
+
+fn show(options: &StacksOptions, json: &Value, text: &str) -> Result<u8> {
+    if options.json {
+        views::print_json(json)?
+    } else {
+        writeln!(views::stdout(), "{text}")?
+    }
+    Ok(0)
+}
+
+/// As JSON and as text.
+fn stacks_of(dir: &RunDir, options: &StacksOptions) -> Result<(Value, String)> {
+    let mut stack_dump = stack_dump(dir)?;
     if let Some(rank) = options
         .rank
         .iter()
@@ -119,13 +169,8 @@ pub fn stacks(options: &StacksOptions, env: &Environment) -> Result<u8> {
     stack_dump
         .ranks
         .retain(|sight| options.rank.is_empty() || options.rank.contains(&sight.rank.0));
-    if options.json {
-        let odd_ones = odd.map(|odd| odd.ranks).unwrap_or_default();
-        views::print_json(
-            &serde_json::json!({"format": FORMAT, "ranks": stack_dump.ranks, "silent": stack_dump.silent, "odd_ones": odd_ones}),
-        )?;
-        return Ok(0);
-    }
+    let odd_ones = odd.as_ref().map(|odd| &odd.ranks[..]).unwrap_or_default();
+    let json = json!({"format": FORMAT, "ranks": stack_dump.ranks, "silent": stack_dump.silent, "odd_ones": odd_ones});
     let mut blocks: Vec<_> = hang::groups(&stack_dump)
         .iter()
         .map(|group| hang::describe(group, usize::MAX))
@@ -144,14 +189,8 @@ pub fn stacks(options: &StacksOptions, env: &Environment) -> Result<u8> {
             .then(|| format!("No answer from {}", text::listed(&stack_dump.silent))),
     );
     blocks.extend((!notes.is_empty()).then_some(notes));
-    writeln!(
-        views::stdout(),
-        "{}",
-        blocks
-            .iter()
-            .map(|lines| lines.join("\n"))
-            .collect::<Vec<_>>()
-            .join("\n\n")
-    )?;
-    Ok(0)
+    Ok((
+        json,
+        Vec::from_iter(blocks.iter().map(|lines| lines.join("\n"))).join("\n\n"),
+    ))
 }

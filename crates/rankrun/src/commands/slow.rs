@@ -16,6 +16,8 @@ use std::time::Duration;
 pub struct Options {
     /// A run directory, id, job id or name [default: the latest run]
     run: Option<PathBuf>,
+    #[command(flatten)]
+    role: crate::runs::RoleChoice,
     /// How long to watch [default: 5, or as long as 5 steps take, up to 60]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=600))]
     seconds: Option<u32>,
@@ -59,7 +61,9 @@ fn describe(report: &StragglerReport, seconds: u32) -> String {
 }
 
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
-    let dir = crate::runs::select_running(env, options.run.as_deref())?;
+    let dir = options
+        .role
+        .one(&crate::runs::select_running(env, options.run.as_deref())?)?;
     let seconds = options.seconds.unwrap_or_else(|| default_seconds(&dir));
     let Answer::Stragglers(report) = super::request::ask(
         &dir,

@@ -1,13 +1,13 @@
 //! `rankrun status`, and how the other views choose their run.
 
-use crate::runs::{self, Queue, Selected, SweepOverview};
+use crate::runs::{self, Queue, RoleChoice, Selected, SweepOverview};
 use crate::views;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rankrun_model::spec::metrics::Pattern;
 use rankrun_model::{Environment, listen_address};
 use rankrun_rundir::RunDir;
-use rankrun_rundir::analysis::{Run, Sources, prometheus};
+use rankrun_rundir::analysis::{Run, Sources, Status, prometheus};
 use std::path::PathBuf;
 
 use rankrun_sys::process;
@@ -22,6 +22,8 @@ const SCHEDULER_TIMEOUT: Duration = Duration::from_millis(700);
 pub struct Choice {
     /// A run directory, id, job id or name [default: the latest run]
     pub run: Option<PathBuf>,
+    #[command(flatten)]
+    pub role: RoleChoice,
     /// Read progress by this regular expression, with groups named step, total, loss, seconds or ms
     #[arg(long, value_name = "REGEX")]
     pattern: Option<Pattern>,
@@ -34,9 +36,28 @@ pub struct Choice {
 pub struct Watched {
     pub run: Run,
     queue: Queue,
+    role: RoleChoice,
 }
 
 impl Watched {
+    /// Of the job, or of what `--role` names once the job has begun.
+    pub fn status(&self) -> Result<Status> {
+        let mut status = self.run.status()?;
+        if self.role.role.is_none() || status.roles.is_empty() {
+            return Ok(status);
+        }
+        let (chosen, mut roles) = (
+            self.role.all(&self.run.dir)?,
+            std::mem::take(&mut status.roles),
+        );
+        roles.retain(|role| chosen.iter().any(|each| each.name == role.name));
+        if roles.len() == 1 {
+            return Ok(roles.remove(0));
+        }
+        status.sum_up(roles);
+        Ok(status)
+    }
+
     pub fn refresh(&mut self) -> &Run {
         // A pending run's record is completed when it starts.
         if self.run.waiting.is_some() {
@@ -64,6 +85,7 @@ impl Choice {
 
     /// As [`Self::read`], with what the scheduler says.
     pub fn open(&self, dir: RunDir, env: &Environment) -> Result<Watched> {
+        self.role.all(&dir)?;
         let mut run = self.read(dir)?;
         if let Some(allocation) = run.state.allocation.as_ref().filter(|_| run.is_live()) {
             // Asked anew, since a limit can be changed.
@@ -72,6 +94,7 @@ impl Choice {
         let mut watched = Watched {
             run,
             queue: Queue::new(env),
+            role: self.role.clone(),
         };
         watched.refresh();
         Ok(watched)
@@ -99,7 +122,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
     /// Serve Prometheus metrics on this loopback port, or ADDRESS:PORT, until interrupted
-    #[arg(long, value_name = "PORT", value_parser = listen_address, conflicts_with = "json")]
+    #[arg(long, value_name = "PORT", value_parser = listen_address, conflicts_with_all = ["json", "role"])]
     listen: Option<SocketAddr>,
     /// Print JSON
     #[arg(long)]
@@ -118,7 +141,11 @@ fn show_sweep(sweep: &SweepOverview, json: bool) -> Result<u8> {
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     let (word, needs_a_run) = (
         options.choice.run.as_deref(),
-        options.nodes || options.ranks || options.prometheus || options.listen.is_some(),
+        options.choice.role.role.is_some()
+            || options.nodes
+            || options.ranks
+            || options.prometheus
+            || options.listen.is_some(),
     );
     let dir = match if needs_a_run {
         Selected::Run(runs::select_run(env, word)?)
@@ -148,7 +175,7 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
                 .clone()
         });
     }
-    let status = watched.run.status()?;
+    let status = watched.status()?;
     if options.json {
         views::print_json(&status)?;
         return Ok(0);

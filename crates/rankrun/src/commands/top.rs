@@ -76,9 +76,8 @@ fn read_run(mut run: Watched, every: Duration, inbox: &Sender<Input>) {
     loop {
         thread::sleep(every.max(took * PAUSE_PER_READING));
         let began = Instant::now();
-        let _ = inbox.send(Input::Status(Box::new(
-            run.refresh().status().map_err(Into::into),
-        )));
+        run.refresh();
+        let _ = inbox.send(Input::Status(Box::new(run.status())));
         took = began.elapsed();
     }
 }
@@ -90,7 +89,7 @@ fn watch(
     every: Duration,
 ) -> Result<()> {
     let (inbox, inputs) = mpsc::channel();
-    let (dir, for_keys, for_run) = (run.run.dir.clone(), inbox.clone(), inbox.clone());
+    let (for_keys, for_run) = (inbox.clone(), inbox.clone());
     thread::spawn(move || read_keys(&for_keys));
     thread::spawn(move || read_run(run, every, &for_run));
     loop {
@@ -109,6 +108,7 @@ fn watch(
                 Input::Redraw => None,
                 Input::TerminalGone => Some(ScreenRequest::Quit),
             };
+            let dir = RunDir::at(screen.run_dir());
             match wish {
                 Some(ScreenRequest::Quit) => return Ok(()),
                 Some(ScreenRequest::Log { attempt, rank }) => {
@@ -130,7 +130,7 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         crate::runs::select_run(env, options.choice.run.as_deref())?,
         env,
     )?;
-    let status = run.run.status()?;
+    let status = run.status()?;
     if options.json {
         views::print_json(&status)?;
         return Ok(0);

@@ -59,6 +59,18 @@ fn of_run(dir: &RunDir, env: &Environment) -> Result<(String, Option<Cause>)> {
             _ => {}
         }
     }
+    let of_roles = dir
+        .roles()
+        .into_iter()
+        .filter_map(|role| role.dir.events().ok())
+        .flatten();
+    let failures = of_roles.filter_map(|event| match event.kind {
+        EventKind::AttemptEnded { cause } => Some((event.time, cause?)),
+        _ => None,
+    });
+    let last_failure = last_failure.or(failures
+        .max_by_key(|(time, _)| *time)
+        .map(|(_, cause)| cause));
     if dir.liveness(&rankrun_sys::process::host_name()) == Liveness::Running {
         let more = if last_failure.is_some() {
             " An earlier attempt failed."

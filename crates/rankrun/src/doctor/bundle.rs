@@ -11,7 +11,7 @@ use rankrun_rundir::RunDir;
 use rankrun_sys::{Ignore, command};
 use rankrun_text as text;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 
 use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
@@ -83,7 +83,9 @@ impl Bundle {
         let read = |name| fs::read_to_string(run.path().join(name)).unwrap_or_default();
         let job = run.job().unwrap_or_default();
         let mut known = env.clone();
-        job.load().0.group.teach_secrets(&mut self.masker);
+        for group in job.load().0.groups() {
+            group.teach_secrets(&mut self.masker);
+        }
         for file in &job.load().0.group.env_files {
             known.extend(rankrun_config::file::read_env_file(file, &known).unwrap_or_default());
         }
@@ -105,7 +107,8 @@ impl Bundle {
         names
     }
 
-    fn add_from_run(&mut self, run: &RunDir, part: &str) -> Result<()> {
+    /// `run` is `job` or one of its roles.
+    fn add_from_run(&mut self, job: &RunDir, run: &RunDir, part: &str) -> Result<()> {
         let blamed = run
             .summary()
             .ok()
@@ -136,30 +139,17 @@ impl Bundle {
                 LONGEST_RECORD
             };
             if (count < MOST_FILES || is_blamed(&text::from_os(entry.file_name())))
-                && let Some(content) =
-                    end_of(entry.path(), longest).ignore("reading a file of the run")
+                && let Some(content) = rankrun_sys::files::read_end(entry.path(), longest)
+                    .ignore("reading a file of the run")
             {
                 self.add(
-                    Path::new("run").join(entry.path().strip_prefix(run.path())?),
+                    Path::new("run").join(entry.path().strip_prefix(job.path())?),
                     &content,
                 )?;
             }
         }
         Ok(())
     }
-}
-
-/// It starts at a whole line, since half of a secret would not be recognised.
-fn end_of(path: &Path, longest: u64) -> io::Result<String> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    let start = file.metadata()?.len().saturating_sub(longest);
-    file.seek(SeekFrom::Start(start))?;
-    file.take(longest).read_to_end(&mut bytes)?;
-    let text = text::decode(&bytes);
-    Ok(match start {
-        0 => text.into(),
-        _ => text.split_once('\n').unwrap_or_default().1.into(),
-    })
 }
 
 /// `checks` is what doctor found. `run` names the run to include, by default the latest.
@@ -193,8 +183,15 @@ pub fn write(
     bundle.add_machine(env)?;
     if let Some(run) = &run {
         let others = OTHERS.iter().filter(|_| unknown.is_empty());
+        let records = Vec::from_iter(
+            [run.clone()]
+                .into_iter()
+                .chain(run.roles().into_iter().map(|role| role.dir)),
+        );
         for part in ALREADY_MASKED.iter().chain(others) {
-            bundle.add_from_run(run, part)?;
+            for record in &records {
+                bundle.add_from_run(run, record, part)?;
+            }
         }
     }
     bundle.archive.into_inner()?.finish()?;

@@ -85,13 +85,17 @@ fn checks_only(
     }
 }
 
+fn does_nothing() -> Command {
+    Command {
+        words: vec![Template::text("true")],
+        ..Default::default()
+    }
+}
+
 /// What is left to check where the job cannot be set up.
 fn hardware_only(JobDraft { job, group, .. }: JobDraft) -> JobDraft {
     let group = GroupSpec {
-        command: Command {
-            words: vec![Template::text("true")],
-            ..Default::default()
-        },
+        command: does_nothing(),
         nodes: group.nodes,
         rendezvous: group.rendezvous,
         checks: Checks {
@@ -183,8 +187,40 @@ fn examine(mut target: Target, diagnosis: &mut Diagnosis) -> Result<Option<Targe
     }
 }
 
-/// With `all_reduce`, a real collective runs too.
+/// With `all_reduce`, a real collective runs too. Each role is checked on all nodes, as a job of its own.
 pub fn diagnose(
+    all_reduce: Option<&collective::Options>,
+    mut job: JobDraft,
+    env: Environment,
+) -> Result<Diagnosis> {
+    let alone = |role: GroupSpec| GroupSpec {
+        role: None,
+        launcher: Default::default(),
+        command: does_nothing(),
+        arguments: Vec::new(),
+        ..role
+    };
+    let mut groups = std::mem::take(&mut job.roles).into_iter().map(alone);
+    job.group = groups.next().unwrap_or(job.group);
+    let mut whole = diagnose_group(all_reduce, job.clone(), env.clone())?;
+    for group in groups {
+        let mut findings = diagnose_group(
+            None,
+            JobDraft {
+                group,
+                ..job.clone()
+            },
+            env.clone(),
+        )?
+        .findings;
+        findings.retain(|finding| !whole.findings.contains(finding));
+        whole.findings.extend(findings);
+    }
+    whole.passed = whole.findings.is_empty();
+    Ok(whole)
+}
+
+fn diagnose_group(
     all_reduce: Option<&collective::Options>,
     job: JobDraft,
     env: Environment,
@@ -221,6 +257,6 @@ pub fn diagnose(
             )
         }),
     }
-    diagnosis.passed = diagnosis.findings.is_empty();
+
     Ok(diagnosis)
 }

@@ -8,7 +8,8 @@ use rankrun_model::spec::{GroupSpec, Host, JobDraft, JobSpec, NodeCount, ProcCou
 use rankrun_model::{
     AllocationInfo, Cause, Environment, Kind, RunState, Stage, Summary, TakenSnapshot,
 };
-use rankrun_plan::{JobSize, JobStep, LaunchMode, job_steps};
+use rankrun_plan::roles::nodes_needed;
+use rankrun_plan::{JobStep, LaunchMode, job_steps};
 use rankrun_scheduler::Launch;
 
 #[derive(serde::Serialize)]
@@ -68,6 +69,9 @@ pub fn assumed_launch(
     env: Environment,
 ) -> anyhow::Result<Launch> {
     let mut launch = crate::run::decide(draft.finish(), state, env)?;
+    if launch.job.has_roles() {
+        assume_for_roles(&mut launch)?;
+    }
     let Launch {
         job,
         state,
@@ -80,7 +84,7 @@ pub fn assumed_launch(
         .groups
         .iter_mut()
         .zip(modes)
-        .filter(|(group, _)| group.behaviour.finds_nodes)
+        .filter(|(group, _)| group.behaviour.finds_nodes && group.role.is_none())
     {
         let is_open = group.nodes == NodeCount::All
             && *mode == LaunchMode::Local
@@ -89,21 +93,8 @@ pub fn assumed_launch(
             .nodes
             .filter(|count| is_open && (2..=NodeCount::MOST).contains(count));
         if let Some(count) = mode.nodes_lacking(group).or(asked) {
-            let nodes = (0..count)
-                .map(|position| Host {
-                    name: format!("<node {position}>"),
-                    slots: None,
-                })
-                .collect();
-            *mode = LaunchMode::Allocated {
-                nodes,
-                size: JobSize::exactly(count),
-            };
-            let now = jiff::Timestamp::now().as_second();
-            state.allocation = Some(AllocationInfo {
-                job_id: "<job id>".into(),
-                span: assumed.seconds.map(|length| (now, now + length)),
-            });
+            *mode = LaunchMode::assumed(count);
+            state.allocation = Some(assumed_job(assumed.seconds));
         }
         assume_gpus(group, &job.hosts, assumed.gpus_per_node, env);
     }
@@ -115,6 +106,50 @@ pub fn assumed_launch(
         });
     }
     Ok(launch)
+}
+
+fn assumed_job(seconds: Option<i64>) -> AllocationInfo {
+    let now = jiff::Timestamp::now().as_second();
+    AllocationInfo {
+        job_id: "<job id>".into(),
+        span: seconds.map(|length| (now, now + length)),
+    }
+}
+
+/// Gives the roles the nodes and the GPUs that the job's options ask for, and refuses what does not fit them.
+pub fn assume_for_roles(launch: &mut Launch) -> anyhow::Result<()> {
+    let assumed = rankrun_scheduler::scheduler(&launch.env).assume(&launch.job);
+    let has_nodes = launch.state.allocation.is_some() || !launch.job.hosts.is_empty();
+    if !has_nodes && (launch.assumed_nodes.is_some() || !launch.job.slurm.is_empty()) {
+        launch.assume_nodes(assumed.nodes.unwrap_or(nodes_needed(&launch.job.groups).0))?;
+        launch.state.allocation = Some(assumed_job(assumed.seconds));
+    }
+    let (is_here, mut has_guessed) = (
+        launch.modes.iter().all(|mode| *mode == LaunchMode::Local),
+        false,
+    );
+    for (group, on_nodes) in launch.job.groups.iter().zip(&mut launch.gpu_claims) {
+        let described = group.bind.machine != Default::default();
+        let found = count_procs(ProcCount::Gpu, &group.bind.machine, &launch.env).ok();
+        let known = if described {
+            found
+        } else {
+            assumed.gpus_per_node.or(found.filter(|_| is_here))
+        };
+        for claims in on_nodes {
+            let counts_gpus = group.procs_per_node == Some(ProcCount::Gpu);
+            let guess = claims.fewest(counts_gpus);
+            has_guessed |= known.is_none() && guess > 0;
+            claims.assumed = Some(known.unwrap_or(guess));
+            claims.own(known.unwrap_or(guess))?;
+        }
+    }
+    if has_guessed {
+        rankrun_sys::report(
+            "warning: the nodes' GPUs are not known here, so each is taken to have as many as its roles need",
+        );
+    }
+    Ok(())
 }
 
 /// Gives a group that counts its ranks by GPUs a number, if this machine has none.

@@ -7,6 +7,7 @@ use rankrun_agent::hardware;
 use rankrun_agent::steps::{self, Inspector};
 use rankrun_model::PythonEnvironment;
 use rankrun_model::spec::{ProcCount, SetupAction};
+use rankrun_plan::roles::gpus::GpuClaims;
 use rankrun_plan::{JobStep, Scope, activation};
 use rankrun_scheduler::{GroupLaunch, Launch};
 use std::path::PathBuf;
@@ -63,6 +64,7 @@ pub fn first_attempt() -> Stage {
         nodes: 1,
         resumed: false,
         checkpoint: None,
+        endpoints: None,
     }
 }
 
@@ -189,8 +191,8 @@ fn placeholder_run(launch: &Launch) -> Result<RunInfo> {
     Ok(run)
 }
 
-/// Nodes share their facts, unless their slots differ or set-up names the host.
-type RankClass = (Option<String>, Option<u32>);
+/// Nodes share their facts, unless their slots or GPUs differ, or set-up names the host.
+type RankClass = (Option<String>, Option<u32>, Option<GpuClaims>);
 
 pub struct Preview<'a> {
     launch: &'a Launch,
@@ -204,16 +206,28 @@ pub struct Preview<'a> {
 
 impl<'a> Preview<'a> {
     pub fn new(launch: &'a Launch, group: GroupLaunch<'a>) -> Result<Self> {
-        let (spec, planned_nodes, run) = (
+        let (spec, planned_nodes, mut run) = (
             group.spec,
             planned_nodes(group.mode),
             placeholder_run(launch)?,
         );
+        if spec.role.is_some() {
+            run.dir = rankrun_rundir::RunDir::at(&run.dir)
+                .of_role(&spec.name)
+                .path()
+                .into();
+        }
         let by_host = spec.setup_fields().contains(&"host");
-        let class_of = |(host, slots): &PlannedNode| (by_host.then(|| host.clone()), *slots);
+        let class_of = |at: usize, (host, slots): &PlannedNode| {
+            (
+                by_host.then(|| host.clone()),
+                *slots,
+                launch.gpu_claims_of(group.id, at).cloned(),
+            )
+        };
         let (mut facts, mut sizes) = (BTreeMap::new(), Vec::new());
-        for node in &planned_nodes {
-            let own = match facts.entry(class_of(node)) {
+        for (at, node) in planned_nodes.iter().enumerate() {
+            let own = match facts.entry(class_of(at, node)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     let inspector = Inspector {
@@ -221,6 +235,7 @@ impl<'a> Preview<'a> {
                         run: run.clone(),
                         slots: node.1,
                         python: None,
+                        gpu_claims: new.key().2.clone(),
                     };
                     new.insert(predict_facts(
                         launch,
@@ -267,10 +282,12 @@ impl<'a> Preview<'a> {
                 },
             ),
         };
-        let node =
-            |(node, assignment): (&PlannedNode, _)| (node.0.clone(), class_of(node), assignment);
+        let node = |((at, node), assignment): ((usize, &PlannedNode), _)| {
+            (node.0.clone(), class_of(at, node), assignment)
+        };
         let nodes = planned_nodes
             .iter()
+            .enumerate()
             .zip(assign(&setup, &sizes))
             .map(node)
             .collect();

@@ -2,10 +2,12 @@
 
 mod overview;
 mod queue;
+mod roles;
 mod select;
 mod wait;
 
 pub use overview::{Overview, SweepOverview, overviews};
 pub use queue::Queue;
+pub use roles::RoleChoice;
 pub use select::{Selected, select, select_active, select_each, select_run, select_running};
 pub use wait::until_ended;

@@ -85,7 +85,9 @@ impl<'a> Submitter<'a> {
                 bail!(
                     "the scheduler chooses the hosts of a submitted job; to name them, use --nodelist"
                 );
-            } else if draft.group.container.is_none() && !draft.job.workdir.is_dir() {
+            } else if draft.groups().iter().all(|group| group.container.is_none())
+                && !draft.job.workdir.is_dir()
+            {
                 bail!(
                     "the working directory {} does not exist",
                     draft.job.workdir.display()

@@ -106,12 +106,7 @@ pub fn root(env: &Environment) -> Result<Option<PathBuf>> {
 impl PendingJob {
     /// Also gives the secrets that were taken out.
     pub fn stored(&self, env: &Environment) -> (StoredJob, Environment) {
-        StoredJob::new(
-            &self.draft.job,
-            &self.draft.group,
-            &self.state,
-            &self.draft.finish().masker(env),
-        )
+        StoredJob::new(&self.draft, &self.state, &self.draft.finish().masker(env))
     }
 }
 

@@ -29,20 +29,24 @@ pub struct SweepPlan {
 pub fn refuse_shared_checkpoints(jobs: &[Job]) -> Result<()> {
     let mut seen = HashSet::new();
     for Job { draft, .. } in jobs {
+        let mut own = HashSet::new();
         let differs_by_run = |field: &str| {
-            ["run_id", "run_dir", "job_id"].contains(&field) || field.starts_with("env.")
+            ["run_id", "run_dir", "role_dir", "job_id"].contains(&field)
+                || field.starts_with("env.")
         };
-        if let Some(checkpoints) = draft
-            .group
-            .checkpoints
-            .as_ref()
-            .filter(|checkpoints| !checkpoints.dir.fields().any(differs_by_run))
-            && !seen.insert((
+        let mut fixed = draft
+            .groups()
+            .iter()
+            .flat_map(|group| &group.checkpoints)
+            .filter(|checkpoints| !checkpoints.dir.fields().any(differs_by_run));
+        let mut is_shared = |key: (_, String, _)| own.insert(key.clone()) && !seen.insert(key);
+        if let Some(checkpoints) = fixed.find(|checkpoints| {
+            is_shared((
                 &draft.job.workdir,
                 checkpoints.dir.to_string(),
                 &checkpoints.pattern,
             ))
-        {
+        }) {
             bail!(
                 "several runs of the sweep would share the checkpoints in {}\n  hint: put each swept setting into checkpoints.dir, as in out/${{LR}}",
                 checkpoints.dir

@@ -98,8 +98,13 @@ pub fn waiting(waiting: &rankrun_model::Waiting) -> String {
 
 pub fn breakpoint(at: &rankrun_rundir::analysis::Breakpoint) -> String {
     format!(
-        "rank {0} waits in {1}; `rankrun attach --rank {0}` debugs it",
-        at.rank, at.place
+        "rank {0} waits in {1}; `rankrun attach{2} --rank {0}` debugs it",
+        at.rank,
+        at.place,
+        at.role
+            .as_ref()
+            .map(|role| format!(" --role {role}"))
+            .unwrap_or_default()
     )
 }
 
@@ -108,7 +113,7 @@ pub fn size(status: &Status) -> String {
     let nodes = status
         .nodes
         .iter()
-        .filter(|node| !node.ranks.is_empty())
+        .filter(|node| !node.ranks.is_empty() || !status.roles.is_empty() && node.role == "member")
         .count();
     let mut states = std::collections::BTreeMap::<_, usize>::new();
     status
@@ -188,7 +193,10 @@ pub fn rank_table<'a>(
     let row = |rank: &RankStatus| {
         let gpu = rank.gpu.as_ref();
         [
-            rank.rank.to_string(),
+            match &rank.role {
+                Some(role) => format!("{role}:{}", rank.rank),
+                None => rank.rank.to_string(),
+            },
             rank.host
                 .split('.')
                 .next()
@@ -227,6 +235,31 @@ pub fn rank_table<'a>(
         "LAST OUTPUT",
     ];
     without_empty_columns(heading, ranks.into_iter().map(row).collect())
+}
+
+/// With its heading.
+pub fn role_table(roles: &[Status]) -> Vec<Vec<String>> {
+    let row = |status: &Status| {
+        let role = status.role.as_ref()?;
+        let mut hosts = Vec::from_iter(status.ranks.iter().map(|rank| &rank.host));
+        hosts.dedup();
+
+        Some([
+            status.name.clone(),
+            role.phase.into(),
+            cell(status.attempt, |attempt| attempt.to_string()),
+            cell(status.attempt, |_| status.ranks.len().to_string()),
+            cell(hosts.first(), |_| text::listed(&hosts)),
+            cell(role.listens_at.clone(), String::from),
+            cell(status.progress.as_ref().filter(|_| !role.service), progress),
+        ])
+    };
+    without_empty_columns(
+        [
+            "ROLE", "STATE", "ATTEMPT", "RANKS", "NODES", "ADDRESS", "PROGRESS",
+        ],
+        roles.iter().filter_map(row).collect(),
+    )
 }
 
 /// With its heading.

@@ -3,7 +3,7 @@
 use rankrun_model::spec::{GroupSpec, SettingSource, SlurmOption};
 use rankrun_model::{NodeFacts, RunInfo};
 use rankrun_plan::{LaunchMode, Scope};
-use rankrun_scheduler::{GroupLaunch, Launch};
+use rankrun_scheduler::Launch;
 use rankrun_text as text;
 
 fn lines(rows: impl IntoIterator<Item = (&'static str, Option<String>)>) -> String {
@@ -17,23 +17,24 @@ fn lines(rows: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Stri
 }
 
 /// The name, and under a scheduler the id and the nodes.
-fn identity(launch: &Launch, mode: &LaunchMode) -> String {
+fn identity(launch: &Launch) -> String {
+    let mut seen = std::collections::HashSet::new();
+    let names = launch
+        .modes
+        .iter()
+        .flat_map(LaunchMode::nodes)
+        .map(|host| &host.name)
+        .filter(|name| seen.insert(*name));
     let (mut words, scheduled) = (launch.job.name.clone(), launch.allocation.job());
     words.extend(
         scheduled
             .iter()
             .map(|job| format!(", {} job {}", job.scheduler, job.id)),
     );
-    let nodes = match mode {
+    let nodes = match launch.modes[0] {
         LaunchMode::Local => scheduled.map(|_| rankrun_sys::process::host_name()),
         LaunchMode::Join(_) => launch.allocation.node_list(),
-        _ => Some(text::listed(
-            &mode
-                .nodes()
-                .iter()
-                .map(|host| &host.name)
-                .collect::<Vec<_>>(),
-        )),
+        _ => Some(text::listed(&Vec::from_iter(names))),
     };
     words.extend(nodes.map(|nodes| format!(" on {nodes}")));
     words.extend(
@@ -43,10 +44,26 @@ fn identity(launch: &Launch, mode: &LaunchMode) -> String {
     words
 }
 
-fn described(launch: &Launch) -> impl Iterator<Item = GroupLaunch<'_>> {
-    launch
-        .groups()
-        .filter(|group| group.spec.behaviour.is_described)
+/// Of a job with roles, what they have in common.
+fn described(launch: &Launch) -> Option<GroupSpec> {
+    let first = launch
+        .job
+        .groups
+        .first()
+        .filter(|group| group.behaviour.is_described)?;
+    let common = |common: &GroupSpec| GroupSpec {
+        workdir: first.workdir.clone(),
+        settings: common.settings.clone(),
+        dirs: common.dirs.clone(),
+        ..GroupSpec::default()
+    };
+    Some(
+        launch
+            .job
+            .written
+            .first()
+            .map_or_else(|| first.clone(), common),
+    )
 }
 
 fn code(group: &GroupSpec, state: &rankrun_model::RunState) -> String {
@@ -72,17 +89,20 @@ fn code(group: &GroupSpec, state: &rankrun_model::RunState) -> String {
 
 /// Lines to follow the first one.
 pub fn opening(launch: &Launch) -> String {
+    let roles = if launch.job.has_roles() {
+        super::roles::layout(launch, true)
+    } else {
+        String::new()
+    };
+    let roles = roles.lines().map(|line| format!("\n  {line}"));
     described(launch)
-        .map(|group| opening_of(launch, group))
+        .map(|group| opening_of(launch, &group))
+        .into_iter()
+        .chain(roles)
         .collect()
 }
 
-fn opening_of(
-    launch: &Launch,
-    GroupLaunch {
-        spec: group, mode, ..
-    }: GroupLaunch,
-) -> String {
+fn opening_of(launch: &Launch, group: &GroupSpec) -> String {
     let masker = launch.job.masker(&launch.env);
     let overridden = |source: SettingSource, how: &str| {
         let settings = group
@@ -112,7 +132,7 @@ fn opening_of(
         .checked_sub(MOST_WORDS + 1)
         .map(|more| format!(" and {} more words", more + 1));
     let rows = [
-        ("job", Some(identity(launch, mode))),
+        ("job", Some(identity(launch))),
         ("workdir", Some(code(group, &launch.state))),
         (
             "image",
@@ -148,17 +168,11 @@ fn opening_of(
 /// Lines to follow the outcome: where things are.
 pub fn locations(launch: &Launch, run: &RunInfo) -> String {
     described(launch)
-        .map(|group| locations_of(launch, group, run))
-        .collect()
+        .map(|group| locations_of(launch, &group, run))
+        .unwrap_or_default()
 }
 
-fn locations_of(
-    launch: &Launch,
-    GroupLaunch {
-        spec: group, mode, ..
-    }: GroupLaunch,
-    run: &RunInfo,
-) -> String {
+fn locations_of(launch: &Launch, group: &GroupSpec, run: &RunInfo) -> String {
     let facts = NodeFacts {
         host: "{host}".into(),
         cwd: launch.state.start_dir(group).into(),
@@ -173,7 +187,7 @@ fn locations_of(
         position: None,
     };
     let is_known = |path: &&rankrun_model::spec::Template| {
-        path.fields().all(|field| !field.starts_with("env."))
+        path.fields().all(|field| scope.value(field).is_some())
     };
     let folders: Vec<_> = group
         .dirs
@@ -184,7 +198,7 @@ fn locations_of(
         .collect();
     let folders = launch.job.masker(&launch.env).text(&folders.join(", "));
     lines([
-        ("job", Some(identity(launch, mode))),
+        ("job", Some(identity(launch))),
         ("record", Some(run.dir.display().to_string())),
         ("folders", Some(folders)),
     ])

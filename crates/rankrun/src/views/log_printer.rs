@@ -22,6 +22,8 @@ pub struct Style {
 pub struct Printer<W> {
     out: W,
     style: Style,
+    /// The name of the role whose lines these are.
+    role: Option<String>,
     zone: TimeZone,
     attempt: Attempt,
     /// By rank.
@@ -38,8 +40,9 @@ fn timestamp(microseconds: i64) -> Timestamp {
 }
 
 impl<W: Write> Printer<W> {
-    pub fn new(out: W, style: Style) -> Self {
+    pub fn new(out: W, style: Style, role: Option<String>) -> Self {
         Self {
+            role,
             out,
             style,
             zone: if style.timestamps {
@@ -76,9 +79,21 @@ impl<W: Write> Printer<W> {
         (self.attempt, self.hosts) = (attempt, hosts);
         if announced && !self.style.json {
             self.close_line()?;
-            writeln!(self.out, "==> attempt {attempt} <==")?;
+            let role = self
+                .role
+                .as_ref()
+                .map(|role| format!("{role}, "))
+                .unwrap_or_default();
+            writeln!(self.out, "==> {role}attempt {attempt} <==")?;
         }
         Ok(())
+    }
+
+    fn print_json(&mut self, mut line: serde_json::Value) -> io::Result<()> {
+        if let Some(role) = &self.role {
+            line["role"] = role.as_str().into();
+        }
+        writeln!(self.out, "{line}")
     }
 
     fn close_line(&mut self) -> io::Result<()> {
@@ -127,7 +142,7 @@ impl<W: Write> Printer<W> {
             let text = rankrun_text::decode(bytes.strip_suffix(b"\n").unwrap_or(bytes));
             let host = self.hosts.get(stream.rank.0 as usize);
             let line = json!({"time": timestamp(time), "attempt": stream.attempt, "rank": stream.rank, "host": host, "stream": stream.channel, "text": text});
-            return writeln!(self.out, "{line}");
+            return self.print_json(line);
         }
         // A bar that returns to the line's start would write over the prefix.
         let is_bar = self.style.on_terminal && !self.is_raw() && bytes.contains(&b'\r');
@@ -135,7 +150,10 @@ impl<W: Write> Printer<W> {
             self.close_line()?;
             self.print_time(time)?;
             if self.style.prefix {
-                write!(self.out, "[{}] ", stream.rank)?;
+                match &self.role {
+                    Some(role) => write!(self.out, "[{role}:{}] ", stream.rank)?,
+                    None => write!(self.out, "[{}] ", stream.rank)?,
+                }
             }
         }
         self.open = (!is_bar && !bytes.ends_with(b"\n")).then_some(stream);
@@ -151,10 +169,15 @@ impl<W: Write> Printer<W> {
             if self.style.json {
                 line.ranks.sort_unstable();
                 let line = json!({"time": timestamp(line.time), "attempt": self.attempt, "ranks": line.ranks, "text": *line.text});
-                writeln!(self.out, "{line}")?;
+                self.print_json(line)?;
             } else {
                 self.print_time(line.time)?;
-                writeln!(self.out, "{}{}", line.prefix(), line.text)?;
+                let role = self
+                    .role
+                    .as_ref()
+                    .map(|role| format!("{role} "))
+                    .unwrap_or_default();
+                writeln!(self.out, "{role}{}{}", line.prefix(), line.text)?;
             }
         }
         Ok(())

@@ -7,6 +7,7 @@ pub mod log_printer;
 pub mod outcome;
 pub mod plan;
 pub mod report;
+pub mod roles;
 pub mod runs;
 pub mod selftest;
 pub mod status;

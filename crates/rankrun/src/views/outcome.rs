@@ -11,14 +11,18 @@ use std::time::Duration;
 const MOST_KILLED: usize = 8;
 
 pub fn banner(launch: &Launch, run: &RunInfo) -> String {
+    let how = match launch
+        .job
+        .groups
+        .iter()
+        .filter(|group| group.role.as_ref().is_some_and(|role| role.replica == 0))
+        .count()
+    {
+        0 => super::plan::mode(&launch.modes[0]),
+        roles => text::counted(roles, "role"),
+    };
     format!(
-        "rankrun: starting {}; run directory: {}{}",
-        launch
-            .modes
-            .iter()
-            .map(super::plan::mode)
-            .collect::<Vec<_>>()
-            .join(" and "),
+        "rankrun: starting {how}; run directory: {}{}",
         run.dir.display(),
         super::job::opening(launch)
     )
@@ -162,12 +166,17 @@ pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
             explain(cause)
         );
         if let Some(run) = run {
-            let rank = cause
-                .rank
-                .map(|rank| format!(" --rank {rank}"))
+            let role = cause
+                .group_name()
+                .map(|role| format!(" --role {role}"))
                 .unwrap_or_default();
+            let rank = role
+                + &cause
+                    .rank
+                    .map(|rank| format!(" --rank {rank}"))
+                    .unwrap_or_default();
             let _ = match summary.attempts {
-                0 => write!(lines, "\n  run:   {}", run.dir.display()),
+                0 if cause.rank.is_none() => write!(lines, "\n  run:   {}", run.dir.display()),
                 _ => write!(
                     lines,
                     "\n  logs:  rankrun logs {}{rank}",

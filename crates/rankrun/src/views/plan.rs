@@ -4,7 +4,7 @@ use crate::plan::PlannedStep;
 use crate::plan::preview::Preview;
 use crate::plan::variables::{Row, Table};
 use anyhow::Result;
-use rankrun_model::{FORMAT, RankPlan};
+use rankrun_model::RankPlan;
 use rankrun_plan::LaunchMode;
 use rankrun_text as text;
 use std::collections::BTreeMap;
@@ -77,10 +77,15 @@ fn set_member(member: &mut Vec<u8>, name: &str, value: Option<&String>) -> io::R
 }
 
 /// Each rank gets all its variables, of which only those that changed are turned into JSON again.
-pub fn write_json(out: &mut impl Write, planned: &[PlannedStep], preview: &Preview) -> Result<()> {
+pub fn write_json(
+    out: &mut impl Write,
+    first_members: &str,
+    planned: &[PlannedStep],
+    preview: &Preview,
+) -> Result<()> {
     const EMPTY: &str = r#""env":{},"origins":{}"#;
     let mut opening = format!(
-        r#"{{"format":{FORMAT},"steps":{},"ranks":["#,
+        r#"{{{first_members},"steps":{},"ranks":["#,
         serde_json::to_string(planned)?
     );
     let (mut members, mut origins): (Vec<Vec<u8>>, _) = (Vec::new(), String::new());

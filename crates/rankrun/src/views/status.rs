@@ -69,7 +69,7 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
         },
         figures::local_time(status.started) + &job,
     );
-    if let Some(attempt) = status.attempt {
+    if let Some(attempt) = status.attempt.filter(|_| status.roles.is_empty()) {
         line(
             "attempt",
             match (status.between_attempts, &status.restarted_after) {
@@ -84,6 +84,11 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
     }
     if status.has_begun {
         line("size", figures::size(status));
+    }
+    for role in &status.roles {
+        if let Some(cause) = &role.restarted_after {
+            line("restart", format!("of {}, after {}", role.name, cause.what));
+        }
     }
     for at in status.breakpoints.iter().take(FLAGS_SHOWN) {
         line("paused", figures::breakpoint(at));
@@ -158,6 +163,12 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
     }
     line("record", status.run_dir.display().to_string());
     out += "\n";
+    let roles = if status.role.is_some() {
+        std::slice::from_ref(status)
+    } else {
+        &status.roles
+    };
+    out.extend((!roles.is_empty()).then(|| format!("\n{}", table(figures::role_table(roles)))));
     out.extend(nodes.then(|| {
         format!(
             "\n{}",

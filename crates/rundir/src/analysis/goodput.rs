@@ -202,6 +202,7 @@ mod tests {
             stragglers: Vec::new(),
             breakpoints: Default::default(),
             bad_loss: None,
+            is_ready: false,
             number: Attempt(number),
             started: at(from),
             ended: Some(at(to)),

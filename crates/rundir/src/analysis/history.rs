@@ -5,9 +5,7 @@ use crate::error::Result;
 use jiff::Timestamp;
 use rankrun_model::findings::Finding;
 use rankrun_model::profile::Straggler;
-use rankrun_model::{
-    Attempt, Cause, Event, EventKind, ExitStatus, Kind, Member, Rank, RunInfo, Summary,
-};
+use rankrun_model::{Attempt, Cause, Event, EventKind, ExitStatus, Member, Rank, RunInfo, Summary};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
@@ -30,6 +28,8 @@ pub struct History {
     /// How long each complete checkpoint took to write.
     pub save_seconds: Vec<f64>,
     pub latest_checkpoint: Option<String>,
+    /// Where a role listens.
+    pub endpoint: Option<rankrun_model::Endpoint>,
 }
 
 #[derive(Clone, Debug)]
@@ -42,6 +42,8 @@ pub struct AttemptHistory {
     /// The name of the one that it was given.
     pub checkpoint: Option<String>,
     pub pids: BTreeMap<Rank, u32>,
+    /// A role has passed its readiness probe.
+    pub is_ready: bool,
     pub stragglers: Vec<Straggler>,
     pub breakpoints: BTreeMap<Rank, String>,
     /// The first loss that was not finite, with its step.
@@ -53,12 +55,9 @@ pub struct AttemptHistory {
 impl AttemptHistory {
     /// Its cause, unless it was stopped from outside.
     pub fn failure(&self) -> Option<&Cause> {
-        self.cause.as_ref().filter(|cause| {
-            !matches!(
-                cause.kind,
-                Kind::Cancelled | Kind::Deadline | Kind::Preempted
-            )
-        })
+        self.cause
+            .as_ref()
+            .filter(|cause| !cause.kind.is_from_outside())
     }
 
     /// In order, each with its node.
@@ -179,6 +178,7 @@ impl History {
                     cause: None,
                     members,
                     pids: BTreeMap::new(),
+                    is_ready: false,
                     stragglers: Vec::new(),
                     breakpoints: BTreeMap::new(),
                     bad_loss: None,
@@ -209,6 +209,8 @@ impl History {
             (EventKind::AttemptEnded { cause }, Some(attempt)) => {
                 (attempt.ended, attempt.cause) = (Some(time), cause)
             }
+            (EventKind::Listening { endpoint }, _) => self.endpoint = Some(endpoint),
+            (EventKind::Ready { .. }, Some(attempt)) => attempt.is_ready = true,
             (EventKind::Notice { text }, _) => notice(text),
             (EventKind::OutputLost(loss), _) => notice(loss.to_string()),
             (EventKind::RunEnded { summary }, _) => self.ended = Some((time, summary)),

@@ -124,6 +124,16 @@ fn all_keys(stored: &StoredJob) -> Entries {
     json["arguments"].take();
     json["source"].take();
     let mut entries = Entries::from([("command".into(), text::shell_line(&words))]);
+    for role in json["roles"].take().as_array().into_iter().flatten() {
+        let name = role["role"]["name"].as_str().unwrap_or_default();
+        let alone = serde_json::from_value(serde_json::json!({"format": 1, "job": role}))
+            .unwrap_or_default();
+        entries.extend(
+            without_defaults(all_keys(&alone))
+                .into_iter()
+                .map(|(key, value)| (format!("roles.{name}.{key}"), value)),
+        );
+    }
     flatten("", &json, &mut entries);
     // A hook is stored as it was written, with any secret that follows a flag.
     let masker = group.masker(&Default::default());
@@ -133,15 +143,16 @@ fn all_keys(stored: &StoredJob) -> Entries {
     entries
 }
 
+fn without_defaults(mut keys: Entries) -> Entries {
+    let defaults = all_keys(&StoredJob::default());
+    keys.retain(|key, value| defaults.get(key) != Some(value));
+    keys
+}
+
 impl Run {
     /// The keys of the resolved job that are not at their defaults.
     pub fn job_keys(&self) -> Entries {
-        let (mut keys, defaults) = (
-            all_keys(&self.dir.job().unwrap_or_default()),
-            all_keys(&StoredJob::default()),
-        );
-        keys.retain(|key, value| defaults.get(key) != Some(value));
-        keys
+        without_defaults(all_keys(&self.dir.job().unwrap_or_default()))
     }
 
     /// The settings, as recorded. `overridden` leaves out those that have the job file's own value.

@@ -21,6 +21,6 @@ pub use progress::Reading;
 pub use recovery::recovery;
 pub use run::{Run, Sources};
 pub use status::{
-    Anomaly, AnomalyKind, Breakpoint, GpuStatus, NodeStatus, Progress, RankStatus, RunPhase,
-    Status, any_number,
+    Anomaly, AnomalyKind, Breakpoint, GpuStatus, NodeStatus, Progress, RankStatus, RoleStatus,
+    RunPhase, Status, any_number,
 };

@@ -66,6 +66,12 @@ const OF_RUN: [Figure<Status>; 9] = [
 ];
 
 #[rustfmt::skip]
+const OF_ROLE: [Figure<Status>; 2] = [
+    ("role_ready", "Whether the role has passed its readiness probe.", |run| Some(f64::from(run.role.as_ref()?.ready))),
+    ("role_attempt", "The role's latest attempt, counted from 0.", |run| run.attempt.map(f64::from)),
+];
+
+#[rustfmt::skip]
 const OF_RANK: [Figure<RankStatus>; 4] = [
     ("rank_running", "Whether the rank is running.", |rank| Some(f64::from(rank.state == "running"))),
     ("rank_cpu_cores", "CPU use of the rank and its descendants.", |rank| Some(rank.cpu_percent? / 100.0)),
@@ -92,6 +98,18 @@ pub fn exposition(status: &Status) -> String {
     page.gauge("info", "The run's name and state.", [(about, Some(1.0))]);
     for (name, help, value) in OF_RUN {
         page.gauge(name, help, [(String::new(), value(status))]);
+    }
+    if !status.roles.is_empty() {
+        for (name, help, value) in OF_ROLE {
+            page.gauge(
+                name,
+                help,
+                status
+                    .roles
+                    .iter()
+                    .map(|role| (label("role", &role.name), value(role))),
+            );
+        }
     }
     let uses = Use::ALL.map(|spent_on| {
         (
@@ -134,7 +152,13 @@ pub fn exposition(status: &Status) -> String {
     for (name, help, value) in OF_RANK {
         let ranks = status.ranks.iter().map(|rank| {
             (
-                label("host", &rank.host) + &label("rank", rank.rank),
+                label("host", &rank.host)
+                    + &label("rank", rank.rank)
+                    + &rank
+                        .role
+                        .as_ref()
+                        .map(|role| label("role", role))
+                        .unwrap_or_default(),
                 value(rank),
             )
         });

@@ -56,13 +56,36 @@ pub struct Status {
     pub time: Vec<Span>,
     pub nodes: Vec<NodeStatus>,
     pub ranks: Vec<RankStatus>,
+    /// Where this is one replica of a role.
+    #[serde(flatten)]
+    pub role: Option<RoleStatus>,
+    /// Where this is a job with roles, each of their replicas.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub roles: Vec<Status>,
     /// Of all attempts, in order.
     #[serde(skip)]
     pub readings: Vec<Reading>,
 }
 
 #[derive(Clone, Debug, Serialize)]
+pub struct RoleStatus {
+    pub role: String,
+    pub replica: Option<u32>,
+    pub service: bool,
+    /// `waiting`, `starting`, `ready` or `running` while it goes on, and otherwise its state.
+    pub phase: &'static str,
+    pub ready: bool,
+    pub address: Option<rankrun_model::Address>,
+    pub ports: std::collections::BTreeMap<String, u16>,
+    /// Its address with the first of its ports.
+    #[serde(skip)]
+    pub listens_at: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub struct Breakpoint {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
     pub rank: u32,
     #[serde(rename = "where")]
     pub place: String,
@@ -120,6 +143,9 @@ pub struct GpuStatus {
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct RankStatus {
+    /// Where the ranks of several roles are listed, the name of its replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
     pub rank: u32,
     pub host: String,
     pub pid: Option<u32>,

@@ -33,7 +33,18 @@ structs! {
         wrap: Option<Wrap>, container: Option<Container>, slurm: Vec<SlurmOption>, srun: Vec<SlurmOption>,
         allocation: Option<Allocation>, submission: Option<Submission>,
         #[serde(skip_serializing_if = "Option::is_none")] source: Option<Source>,
+        // These two make it format 2. Each of `roles` holds only the fields of a group.
+        #[serde(skip_serializing_if = "Vec::is_empty")] roles: Vec<Job>,
+        #[serde(skip_serializing_if = "Option::is_none")] role: Option<Role>,
     }
+    Role for spec::Role {
+        name: String, replicas: Option<u32>, replica: u32, service: bool, beside: Option<String>,
+        gpus: Option<u32>, ports: Vec<String>, needs: Vec<String>, ready: Option<Readiness>,
+        alive: Option<Liveness>, first_node_arguments: Vec<Argument>, other_node_arguments: Vec<Argument>,
+    }
+    Readiness for spec::Readiness { probe: Probe, timeout: Duration, every_node: bool }
+    Liveness for spec::Liveness { probe: Option<Probe>, every: Duration, failures: u32, timeout: Duration }
+    Ray for spec::ray::Ray { options: Vec<String>, is_driver: bool }
     Source for spec::JobSource {
         file: String, cwd: String, texts: BTreeMap<String, String>, variables: BTreeMap<String, String>,
         sets: Vec<String>, elsewhere: bool,
@@ -82,6 +93,7 @@ structs! {
         #[serde(skip_serializing_if = "Option::is_none")]
         hold: Option<Duration>,
         #[serde(skip_serializing_if = "Option::is_none")] breakpoint_timeout: Option<Duration>,
+        #[serde(skip_serializing_if = "Vec::is_empty")] with: Vec<String>,
     }
     Checkpoints for spec::Checkpoints {
         dir: Template,
@@ -172,6 +184,12 @@ enums! {
     #[serde(rename_all = "snake_case")]
     Launcher for spec::Launcher {
         Torch, Accelerate(settings: Accelerate), Deepspeed { local_rank_arg: bool }, Jax, Mpi, PerNode,
+        Ray(settings: Ray),
+    }
+    #[serde(rename_all = "snake_case")]
+    Probe for spec::Probe {
+        Http { path: String, port: Template }, Tcp(port: Template), Log(pattern: String), File(path: Template),
+        Run(script: Script),
     }
     #[serde(rename_all = "snake_case")]
     StreamMap for spec::StreamMap { Every(streams: u8), PerRank(streams: Vec<(u32, u8)>) }

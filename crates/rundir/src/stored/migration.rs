@@ -1,4 +1,5 @@
-//! Format 1 to today's specification and back. Format 1 holds one group, with its run's state.
+//! Format 1 to today's specification and back. It holds one group, with its run's state.
+//! Format 2 adds roles.
 
 use super::convert::Frozen;
 use super::format1;
@@ -12,11 +13,12 @@ const DEFAULT_LEASE: std::time::Duration = std::time::Duration::from_secs(10);
 macro_rules! migration {
     (job: $($job_field:ident),*; group: $($group_field:ident),*;) => {
         pub fn load(mut old: format1::Job) -> (JobDraft, RunState) {
+            let roles = std::mem::take(&mut old.roles).into_iter().map(|role| load(role).0.group).collect();
             let lease = old.rendezvous.lease.filter(|lease| *lease != DEFAULT_LEASE);
             old.restart.node_timeout = old.restart.node_timeout.or(lease);
             let (snapshot, taken) = old.snapshot.map(load_snapshot).unzip();
             let (container, prepared) = old.container.map(load_container).unzip();
-            let job = JobSpec { $($job_field: old.$job_field.load(),)* snapshot, groups: Vec::new() };
+            let job = JobSpec { $($job_field: old.$job_field.load(),)* snapshot, groups: Vec::new(), written: Vec::new() };
             let group = GroupSpec {
                 $($group_field: old.$group_field.load(),)*
                 container,
@@ -34,10 +36,10 @@ macro_rules! migration {
                 is_detached: false,
                 containers: prepared.flatten().map(|it| (group.torch.role.clone(), it)).into_iter().collect(),
             };
-            (JobDraft { job, group, ..JobDraft::default() }, state)
+            (JobDraft { job, group, roles, ..JobDraft::default() }, state)
         }
 
-        pub fn store(job: &JobSpec, group: &GroupSpec, state: &RunState) -> format1::Job {
+        pub fn store(job: &JobSpec, group: &GroupSpec, roles: &[GroupSpec], state: &RunState) -> format1::Job {
             let prepared = state.containers.get(&group.name);
             format1::Job {
                 $($job_field: Frozen::store(&job.$job_field),)*
@@ -47,6 +49,7 @@ macro_rules! migration {
                 rendezvous: format1::LeasedRendezvous { rest: Frozen::store(&group.rendezvous), lease: None },
                 allocation: Frozen::store(&state.allocation),
                 submission: Frozen::store(&state.submission),
+                roles: roles.iter().map(|role| store(&JobSpec::default(), role, &[], &RunState::default())).collect(),
             }
         }
     };
@@ -56,7 +59,7 @@ migration! {
     job: name, file, workdir, run_dir, run_dir_pattern, hosts, forward_env, deadline, webhook, slurm, source;
     group: command, arguments, nodes, procs_per_node, procs_variable, network, launcher, restart, checkpoints,
         signatures, preload, stop, logs, bind, checks, monitor, metrics, golden, torch, settings,
-        env_files, env, presets, setup, caches, dirs, hooks, allow_failure, wrap, srun;
+        env_files, env, presets, setup, caches, dirs, hooks, allow_failure, wrap, srun, role;
 }
 
 fn load_snapshot(old: format1::Snapshot) -> (Snapshot, Option<rankrun_model::TakenSnapshot>) {

@@ -5,9 +5,12 @@ mod format1;
 mod migration;
 mod secrets;
 
+use rankrun_model::RunState;
 use rankrun_model::spec::JobDraft;
-use rankrun_model::{FORMAT, RunState};
 use serde::{Deserialize, Serialize};
+
+/// A release that knows no roles would run such a job's common part alone, so it must refuse it.
+const FORMAT_WITH_ROLES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -25,7 +28,7 @@ impl Purpose {
     }
 }
 
-/// One group of a job. Its secrets are replaced by their names.
+/// A job, or one of its roles. Its secrets are replaced by their names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StoredJob {
     format: u32,
@@ -49,9 +52,9 @@ pub enum StoredJobError {
 impl StoredJob {
     pub fn parse(json: &str) -> Result<Self, StoredJobError> {
         let stored: Self = serde_json::from_str(json)?;
-        if stored.format > FORMAT {
+        if stored.format > FORMAT_WITH_ROLES {
             Err(StoredJobError::Newer(stored.format))
-        } else if stored.job.command.words.is_empty() {
+        } else if stored.job.command.words.is_empty() && stored.job.roles.is_empty() {
             Err(StoredJobError::NoCommand)
         } else {
             Ok(stored)
@@ -60,8 +63,29 @@ impl StoredJob {
 
     /// What `status`, `list` and `top` need. It has no variables, settings or scripts.
     pub fn public_part(&self) -> Self {
-        let whole = self.job.clone();
-        let job = format1::Job {
+        Self {
+            job: Self::public_part_of(self.job.clone()),
+            ..*self
+        }
+    }
+
+    fn public_part_of(whole: format1::Job) -> format1::Job {
+        let without_scripts = |role| format1::Role {
+            ready: None,
+            alive: None,
+            first_node_arguments: Vec::new(),
+            other_node_arguments: Vec::new(),
+            ..role
+        };
+        let is_ray = matches!(whole.launcher, format1::Launcher::Ray(_));
+        format1::Job {
+            roles: whole.roles.into_iter().map(Self::public_part_of).collect(),
+            role: whole.role.map(without_scripts),
+            launcher: if is_ray {
+                format1::Launcher::Ray(Default::default())
+            } else {
+                Default::default()
+            },
             name: whole.name,
             file: whole.file,
             command: whole.command,
@@ -75,8 +99,7 @@ impl StoredJob {
             allocation: whole.allocation,
             submission: whole.submission,
             ..Default::default()
-        };
-        Self { job, ..*self }
+        }
     }
 
     /// The job with names in the place of its secrets.

@@ -3,9 +3,9 @@
 //! Each secret gives way to `${secret:NAME}`, and is looked up again by that name.
 
 use super::convert::Texts;
-use super::{Purpose, StoredJob, StoredJobError, migration};
+use super::{FORMAT_WITH_ROLES, Purpose, StoredJob, StoredJobError, migration};
 use rankrun_model::secrets::{MASK, Masker, is_secret_name};
-use rankrun_model::spec::{GroupSpec, JobSpec, Template};
+use rankrun_model::spec::{GroupSpec, JobDraft, Template};
 use rankrun_model::{Environment, FORMAT, RunState};
 
 const OPEN: &str = "${secret:";
@@ -32,6 +32,39 @@ impl Vault {
         }
     }
 
+    fn seal_variables(&mut self, group: &mut GroupSpec) {
+        for setting in &mut group.settings {
+            self.seal_variable(&setting.name, &mut setting.value);
+        }
+        for (name, value) in group.env_files.iter_mut().flat_map(|file| &mut file.values) {
+            if is_secret_name(name) && !value.is_empty() {
+                *value = self.keep(Some(name), value);
+            }
+        }
+        for rule in &mut group.env {
+            for value in rule.value.iter_mut().chain(&mut rule.default) {
+                self.seal_variable(&rule.name, value);
+            }
+        }
+    }
+
+    fn seal_command(&mut self, group: &mut GroupSpec, masker: &Masker) {
+        self.seal_words(&mut group.command.words, masker);
+        let by_node = group.role.iter_mut().flat_map(|role| {
+            role.first_node_arguments
+                .iter_mut()
+                .chain(&mut role.other_node_arguments)
+        });
+        for argument in group
+            .arguments
+            .iter_mut()
+            .chain(&mut group.restart.arguments)
+            .chain(by_node)
+        {
+            self.seal_words(&mut argument.0, masker);
+        }
+    }
+
     /// Takes out what follows a flag such as `--api-key`, unless a variable accounts for it.
     fn seal_words(&mut self, words: &mut [Template], known: &Masker) {
         let shown: Vec<String> = words.iter().map(Template::to_string).collect();
@@ -48,38 +81,31 @@ impl Vault {
 
 impl StoredJob {
     /// Also gives the variables that would restore the secrets. `masker` must be the job's.
-    pub fn new(
-        job: &JobSpec,
-        group: &GroupSpec,
-        state: &RunState,
-        masker: &Masker,
-    ) -> (Self, Environment) {
-        let (mut job, mut group, mut vault) = (job.clone(), group.clone(), Vault::default());
-        for setting in &mut group.settings {
-            vault.seal_variable(&setting.name, &mut setting.value);
-        }
-        for (name, value) in group.env_files.iter_mut().flat_map(|file| &mut file.values) {
-            if is_secret_name(name) && !value.is_empty() {
-                *value = vault.keep(Some(name), value);
-            }
-        }
-        for rule in &mut group.env {
-            for value in rule.value.iter_mut().chain(&mut rule.default) {
-                vault.seal_variable(&rule.name, value);
-            }
-        }
+    pub fn new(draft: &JobDraft, state: &RunState, masker: &Masker) -> (Self, Environment) {
+        let (
+            JobDraft {
+                mut job,
+                mut group,
+                mut roles,
+                ..
+            },
+            mut vault,
+        ) = (draft.clone(), Vault::default());
+        vault.seal_variables(&mut group);
         if let Some(url) = &mut job.webhook {
             *url = vault.keep(Some("RANKRUN_WEBHOOK"), url);
         }
-        vault.seal_words(&mut group.command.words, masker);
-        for argument in group
-            .arguments
-            .iter_mut()
-            .chain(&mut group.restart.arguments)
-        {
-            vault.seal_words(&mut argument.0, masker);
+        vault.seal_command(&mut group, masker);
+        for role in &mut roles {
+            vault.seal_variables(role);
+            vault.seal_command(role, masker);
         }
-        let mut job = migration::store(&job, &group, state);
+        let format = if roles.is_empty() && group.role.is_none() {
+            FORMAT
+        } else {
+            FORMAT_WITH_ROLES
+        };
+        let mut job = migration::store(&job, &group, &roles, state);
         job.each_text(&mut |text| {
             for (value, name) in masker.known() {
                 if text.contains(value) {
@@ -93,7 +119,7 @@ impl StoredJob {
         });
         (
             Self {
-                format: FORMAT,
+                format,
                 purpose: Purpose::Record,
                 job,
             },

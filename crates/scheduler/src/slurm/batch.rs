@@ -4,20 +4,26 @@ use crate::error::Error;
 use crate::queue::AssumedAllocation;
 use rankrun_model::Environment;
 use rankrun_model::spec::{JobSpec, NodeCount, SlurmOption};
+use rankrun_plan::roles::nodes_needed;
 use rankrun_text as text;
 use std::path::Path;
 
 /// No line of a job's JSON can equal this.
 const END: &str = "RANKRUN_JOB";
 
+/// Those of a job with roles include its spares.
+fn nodes_of(job: &JobSpec) -> NodeCount {
+    match &job.groups[..] {
+        [only] if only.role.is_none() => only.nodes,
+        roles => nodes_needed(roles).1,
+    }
+}
+
 pub fn assume(job: &JobSpec, env: &Environment) -> AssumedAllocation {
     AssumedAllocation {
         nodes: SlurmOption::value_in(&job.slurm, "nodes").and_then(|count| count.parse().ok()),
         seconds: SlurmOption::value_in(&job.slurm, "time").and_then(seconds),
-        gpus_per_node: job
-            .groups
-            .first()
-            .and_then(|group| super::gpus::per_node(&job.slurm, group.nodes, env)),
+        gpus_per_node: super::gpus::per_node(&job.slurm, nodes_of(job), env),
     }
 }
 
@@ -44,14 +50,20 @@ fn seconds(time: &str) -> Option<i64> {
 
 /// The options of the `#SBATCH` lines: rankrun's own, unless the job gives them.
 pub fn options(job: &JobSpec, default_output: &str) -> Vec<SlurmOption> {
-    // Every group takes its nodes from the start of the allocation, so the largest decides.
-    let bounds = |group: &rankrun_model::spec::GroupSpec| match group.nodes {
-        NodeCount::All => None,
-        NodeCount::Between { min, max } => {
-            Some((min + group.restart.spares, max + group.restart.spares))
-        }
+    let spares = job
+        .groups
+        .iter()
+        .filter(|group| group.role.is_none())
+        .map(|group| group.restart.spares)
+        .sum::<u32>();
+    let bounds = match nodes_of(job) {
+        NodeCount::Between { min, max } => Some((min + spares, max + spares)),
+        // Slurm's one node by default would not do.
+        NodeCount::All => job
+            .has_roles()
+            .then(|| nodes_needed(&job.groups).0)
+            .map(|least| (least, least)),
     };
-    let bounds = job.groups.iter().filter_map(bounds).max();
     let nodes = bounds.map(|(min, max)| {
         if min == max {
             min.to_string()

@@ -79,6 +79,7 @@ impl<'a> Runner<'a> {
             // These change nothing outside the facts, so `Inspector` has taken them.
             JobStep::ExportSettings
             | JobStep::ExportForced
+            | JobStep::ShareGpus
             | JobStep::CountRanks
             | JobStep::FindPython => {}
             JobStep::MakeCaches(caches) => self.make_caches(caches).await?,

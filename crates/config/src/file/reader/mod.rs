@@ -23,6 +23,8 @@ pub struct Reader<'a> {
     /// `KEY=VALUE` words.
     pub(super) given: &'a Environment,
     pub(super) declared: &'a [Entry],
+    /// The names of the file's roles, which placeholders may begin with.
+    pub(super) roles: Vec<&'a str>,
     pub(super) resolved: HashMap<String, Result<(Filled, SettingSource), Reported>>,
     pub(super) resolving: Vec<String>,
     pub(super) missing: Vec<&'a Entry>,
@@ -44,6 +46,12 @@ impl<'a> Reader<'a> {
             env,
             given,
             declared: tree.get("vars").map(Node::entries).unwrap_or_default(),
+            roles: tree
+                .get("roles")
+                .into_iter()
+                .flat_map(Node::entries)
+                .map(|entry| entry.key.as_str())
+                .collect(),
             resolved: HashMap::new(),
             resolving: Vec::new(),
             missing: Vec::new(),
@@ -195,7 +203,7 @@ impl<'a> Reader<'a> {
     /// A command typed as one line. It is cut first, so a variable's spaces stay inside its word.
     pub fn line(&mut self, line: &str, place: &Place) -> Option<Vec<Template>> {
         let mut pieces = Vec::new();
-        let parts = fill::parts(line).map_err(|why| self.refuse(place, why));
+        let parts = fill::parts(line, &self.roles).map_err(|why| self.refuse(place, why));
         for part in parts.ok()? {
             pieces.push(match part {
                 fill::Part::Text(text) => Ok(text.to_owned()),

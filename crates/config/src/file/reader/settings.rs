@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(in crate::file) fn fill_text(&mut self, text: &str, place: &Place) -> Option<Filled> {
-        let parts = fill::parts(text).map_err(|why| self.refuse(place, why));
+        let parts = fill::parts(text, &self.roles).map_err(|why| self.refuse(place, why));
         self.fill_parts(&parts.ok()?, place).ok()
     }
 

@@ -44,8 +44,10 @@ pub const LAUNCHER: Section<LauncherDraft> = keys! { |reader, node, draft|
             read_config(reader, node, accelerate, has_container);
         }
     };
-    "options": Words, "accelerate: further flags of `accelerate launch`"
-        => if let Some(accelerate) = draft.accelerate(reader, node, "options") {
+    "options": Words, "accelerate and ray: further flags of `accelerate launch` or `ray start`"
+        => if let Some(Launcher::Ray(ray)) = &mut draft.launcher {
+            ray.options = reader.names(node);
+        } else if let Some(accelerate) = draft.accelerate(reader, node, "options") {
             accelerate.options = reader.names(node);
         };
     "local_rank_arg": SWITCH, "deepspeed: false leaves --local_rank out" => match &mut draft.launcher {

@@ -32,6 +32,7 @@ pub const RESTART: Section<Restart> = keys! { |reader, node, restart|
     "breakpoint_timeout": Text, "How long a rank waits at breakpoint() for `rankrun attach` (1h)"
         => restart.breakpoint_timeout = reader.parsed(node, positive_duration);
     "hold": Text, "How long a job that has failed for good waits for `rankrun restart`" => restart.hold = reader.duration(node);
+    "with": Words, "The roles that restart whenever this one does" => restart.with = reader.names(node);
 };
 
 pub const SIGNALS: Shape = Suggest(&["USR1", "USR2", "TERM", "INT"]);
@@ -50,7 +51,7 @@ pub const NOTIFY: Section<JobSpec> = keys! { |reader, node, job|
     "webhook": Text, "An address that is told of restarts and of the end" => job.webhook = reader.parsed(node, webhook_url);
 };
 
-fn pattern(text: &str) -> Result<String, ParseError> {
+pub fn pattern(text: &str) -> Result<String, ParseError> {
     regex::bytes::Regex::new(text)
         .map(|_| text.into())
         .map_err(|error| {

@@ -11,4 +11,5 @@ pub mod folders;
 pub mod hooks;
 pub mod metrics;
 pub mod output;
+pub mod role;
 pub mod setup;

@@ -1,6 +1,7 @@
 //! A cluster in memory: ordered links with delays, ranks as timers, and the invariants.
 
 mod network;
+mod roles;
 
 use crate::coordinator::{self, Input, JobSettings};
 use crate::group::{GroupCoordinator, GroupSettings, GroupTask};
@@ -14,7 +15,7 @@ use crate::{Coordinator, GroupState, PendingEvent};
 pub use network::Traffic;
 use network::{Connection, FOR_EVER};
 use rankrun_model::SaveReport;
-use rankrun_model::spec::GroupSpec;
+use rankrun_model::spec::{GroupSpec, Role};
 use rankrun_model::stack_dump::{Activity, NodeSnapshot, RankSnapshot};
 use rankrun_model::{AgentId, AllocationStatus, ConnectionEvent, ConnectionId, GroupId, Request};
 use rankrun_model::{
@@ -73,6 +74,7 @@ pub enum Fault {
     /// The node's agent is started again, if it has gone.
     Reboot(usize),
     Request(GroupId, Request),
+    JobRequest(Request),
 }
 
 /// An attempt of one group.
@@ -93,6 +95,7 @@ enum Happening {
     WakeAgent(usize),
     StageDone(usize, u64),
     Exit(usize, GroupAttempt, LocalRank, ExitStatus, bool),
+    Ready(usize, GroupAttempt),
     Swept(usize),
 
     Progress(usize, GroupAttempt),
@@ -112,6 +115,7 @@ struct Node {
     resumes_at: Duration,
     generation: u32,
     fails_stage: bool,
+    ports_taken: Vec<u16>,
     fails_probes: bool,
     wake_at: Option<Duration>,
     outcome: Option<Summary>,
@@ -119,7 +123,8 @@ struct Node {
 
 #[derive(Clone, Debug)]
 pub struct Shape {
-    pub groups: usize,
+    /// What each group has beyond `spec`: its role, and those that restart with it. Without any, there is one group.
+    pub roles: Vec<(Role, Vec<String>)>,
     /// Every group has an agent on each. A fault names an agent, counted group by group.
     pub nodes: usize,
     pub procs: u32,
@@ -199,12 +204,21 @@ impl World {
             spec,
         };
         let state = GroupState::restore(shape.earlier.clone());
-        let group =
-            |_| GroupCoordinator::new(Duration::ZERO, settings.clone(), state.clone(), Vec::new());
+        let group = |at| {
+            GroupCoordinator::new(
+                Duration::ZERO,
+                GroupSettings {
+                    spec: shape.spec_of(at, &settings.spec),
+                    ..settings.clone()
+                },
+                state.clone(),
+                Vec::new(),
+            )
+        };
         let coordinator = Coordinator::new(
             Duration::ZERO,
             shape.job.clone(),
-            (0..shape.groups).map(group).collect(),
+            (0..shape.groups()).map(group).collect(),
         );
         let mut world = Self {
             rng: fastrand::Rng::with_seed(seed),
@@ -213,7 +227,7 @@ impl World {
             scheduled: 0,
             coordinator: Some(coordinator),
             coordinator_wake_at: None,
-            nodes: (0..shape.groups * shape.nodes)
+            nodes: (0..shape.groups() * shape.nodes)
                 .map(|_| Node::default())
                 .collect(),
             training: BTreeMap::new(),
@@ -286,14 +300,16 @@ impl World {
                 "events are lost or repeated"
             );
         }
-        let finished: Vec<_> = (0..self.shape.groups)
+        let finished: Vec<_> = (0..self.shape.groups())
             .map(|group| self.last_attempt_finished(GroupId(group as _)))
             .collect();
         for (node, state) in self.nodes.iter().enumerate() {
             for summary in self.outcome.iter().chain(&state.outcome) {
                 assert_eq!(summary.exit_code == 0, summary.cause.is_none());
                 assert!(
-                    summary.exit_code != 0 || finished[node / self.shape.nodes],
+                    summary.exit_code != 0
+                        || finished[node / self.shape.nodes]
+                        || self.is_service(node),
                     "a false success"
                 );
             }
@@ -368,6 +384,7 @@ impl World {
             | StageDone(node, _)
             | Exit(node, ..)
             | Swept(node)
+            | Ready(node, _)
             | Progress(node, _)
             | Answer(node, _) => self.nodes[*node].resumes_at,
             Fault(_) => Duration::ZERO,
@@ -461,6 +478,7 @@ impl World {
             Happening::StageDone(node, round) => {
                 let failure = std::mem::take(&mut self.nodes[node].fails_stage)
                     .then(|| Cause::new(Kind::HookFailed, "a hook failed"));
+                let ports_taken = std::mem::take(&mut self.nodes[node].ports_taken);
                 self.tell_agent(
                     node,
                     AgentInput::StageDone(
@@ -468,11 +486,13 @@ impl World {
                         StageReport {
                             procs,
                             failure,
+                            ports_taken,
                             ..StageReport::default()
                         },
                     ),
                 );
             }
+            Happening::Ready(node, attempt) => self.report_health(node, attempt, None),
             Happening::Exit(node, attempt, local, status, victim) => {
                 if self.attempt_of(node) == Some(attempt)
                     && !(status.succeeded() && self.broken.contains(&attempt))
@@ -546,7 +566,7 @@ impl World {
                 self.now,
                 join,
                 GRACE,
-                self.shape.job.requeues.is_some(),
+                self.shape.job.requeues.is_some() || !self.shape.roles.is_empty(),
             )),
             ..Node::default()
         };
@@ -648,6 +668,7 @@ impl World {
                     self.culprits.push(rank);
                     self.frozen.insert((attempt, rank));
                     self.broken.insert(attempt);
+                    self.break_clients(attempt.0);
                 }
             }
             Fault::BadGpu(node) => self.tell_agent(
@@ -664,6 +685,9 @@ impl World {
                 self.boot(node)
             }
             Fault::Reboot(_) => {}
+            Fault::JobRequest(request) => {
+                self.tell_coordinator(Input::JobRequest("request".into(), request))
+            }
             Fault::Request(group, request) => {
                 self.tell_coordinator(Input::Request(group, "request".into(), request))
             }
@@ -693,6 +717,7 @@ impl World {
         if !self.broken.insert(attempt) {
             return;
         }
+        self.break_clients(attempt.0);
         let (first, mut is_first) = (attempt.0.0 as usize * self.shape.nodes, true);
         for node in first..first + self.shape.nodes {
             for local in self.nodes[node].live.clone() {
@@ -756,7 +781,9 @@ impl World {
                 ExitStatus::Code(is_broken.into()),
                 is_broken,
             );
-            self.at(self.now + TRAINING, ending);
+            if is_broken || !self.is_service(node) {
+                self.at(self.now + TRAINING, ending);
+            }
             if let Some(supervisor) = &mut self.nodes[node].supervisor {
                 supervisor.handle(self.now, AgentInput::RankStarted(local, 100 + local.0));
             }
@@ -765,6 +792,7 @@ impl World {
             supervisor.handle(self.now, AgentInput::Spawned);
         }
         self.nodes[node].assignment = Some(assignment);
+        self.within(Duration::from_secs(3), Happening::Ready(node, attempt));
         for step in 1..8 {
             self.at(
                 self.now + TRAINING * step / 8,
@@ -818,10 +846,18 @@ impl World {
                 Command::Reconnect => {
                     self.within(Duration::from_millis(100), Happening::Reconnect(node))
                 }
-                Command::RunStage { round, .. } => self.within(
-                    Duration::from_millis(200),
-                    Happening::StageDone(node, round),
-                ),
+                Command::RunStage { round, stage } => {
+                    self.note_stage(node, &stage);
+                    self.within(
+                        Duration::from_millis(200),
+                        Happening::StageDone(node, round),
+                    )
+                }
+                Command::CheckHealth { round } => {
+                    if let Some(attempt) = self.attempt_of(node) {
+                        self.report_health(node, attempt, Some(round))
+                    }
+                }
                 Command::OpenStore { round } => {
                     self.store_node = node;
                     let offer = StoreOffer {
@@ -993,8 +1029,15 @@ impl World {
                         self.within(Duration::from_secs(1), Happening::Boot(node));
                     }
                 }
-                Command::Group(group, GroupTask::Record(event)) => self.events.push((group, event)),
-                Command::Group(..) | Command::Admitted(..) | Command::Lost(_) => {}
+                Command::Group(group, GroupTask::Record(event)) => {
+                    self.events.push((group, event));
+                    self.check_order();
+                }
+                Command::Notice(_)
+                | Command::Answer(..)
+                | Command::Group(..)
+                | Command::Admitted(..)
+                | Command::Lost(_) => {}
                 Command::QueryAllocation { round, timeout } => {
                     self.within(timeout / 100, Happening::SchedulerAnswers(round))
                 }

@@ -34,6 +34,8 @@ pub struct Report {
     pub variables: Entries,
     pub other: Option<Status>,
     pub differences: Vec<Difference>,
+    /// The roles to show, of a job that has any.
+    pub roles: Vec<Report>,
 }
 
 /// A report is passed around, and a rank's last line, in the last column, may hold a secret.
@@ -406,8 +408,38 @@ impl Report {
         }
     }
 
+    fn of_ranks(&self) -> Markup {
+        let is_service = self.status.role.as_ref().is_some_and(|role| role.service);
+        html! { (self.timeline()) @if !is_service { (self.training()) } (self.resources()) (self.placement()) }
+    }
+
+    /// A service that has had no fault is folded away.
+    fn of_roles(&self) -> Markup {
+        let is_open = |role: &Self| {
+            self.roles.len() == 1
+                || role.status.role.as_ref().is_some_and(|role| !role.service)
+                || role
+                    .history
+                    .attempts
+                    .iter()
+                    .any(|attempt| attempt.failure().is_some())
+        };
+        html! {
+            h2 { "Roles" }
+            (table("", &figures::role_table(&self.status.roles)))
+            @for role in &self.roles {
+                details open[is_open(role)] { summary { strong { "Role " (role.status.name) } } (role.of_ranks()) (role.inputs()) }
+            }
+        }
+    }
+
     pub fn page(&self) -> String {
-        let body = html! { (self.outcome()) (self.timeline()) (self.training()) (self.resources()) (self.placement()) (self.inputs()) };
+        let ranks = if self.status.roles.is_empty() {
+            self.of_ranks()
+        } else {
+            self.of_roles()
+        };
+        let body = html! { (self.outcome()) (ranks) (self.inputs()) };
         document(
             &format!("{}: {}", self.status.name, self.status.state.name()),
             body,

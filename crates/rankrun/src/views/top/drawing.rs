@@ -75,7 +75,33 @@ impl Screen {
             let more = alerts.drain(ALERTS_SHOWN - 1..).count();
             alerts.push(Line::from(format!("! and {more} more; f shows their ranks")).yellow());
         }
-        [lines, alerts].concat()
+        [Vec::from_iter(self.roles_line()), lines, alerts].concat()
+    }
+
+    /// It begins near the role that is shown, since a job may have more than fit.
+    fn roles_line(&self) -> Option<Line<'static>> {
+        let (job, shown) = self.job.as_ref()?;
+        let role = |(at, status): (usize, &rankrun_rundir::analysis::Status)| {
+            let span = Span::from(format!(
+                " {} {} ",
+                status.name,
+                status.role.as_ref().map_or("", |role| role.phase)
+            ));
+            if at == *shown { span.reversed() } else { span }
+        };
+        let lead = Span::from(format!("{} {}  r next role: ", job.name, job.state.name())).bold();
+        Some(
+            [lead]
+                .into_iter()
+                .chain(
+                    job.roles
+                        .iter()
+                        .enumerate()
+                        .skip(shown.saturating_sub(2))
+                        .map(role),
+                )
+                .collect(),
+        )
     }
 
     fn draw_curve(curve: &Curve, frame: &mut Frame, area: Rect) {

@@ -31,7 +31,10 @@ struct Page {
 }
 
 pub struct Screen {
+    /// Of the job, or of the role that is shown.
     status: Status,
+    /// The whole of a job with roles, and which of them is shown.
+    job: Option<(Status, usize)>,
     /// Why the latest reading failed.
     trouble: Option<String>,
     table: Table,
@@ -47,8 +50,9 @@ pub struct Screen {
 
 impl Screen {
     pub fn new(status: Status) -> Self {
-        Self {
-            status,
+        let mut screen = Self {
+            status: status.clone(),
+            job: None,
             trouble: None,
             table: Table::Ranks,
             selected: 0,
@@ -57,7 +61,24 @@ impl Screen {
             typed: String::new(),
             page: None,
             rows_in_view: 1,
-        }
+        };
+        screen.show(status, 0);
+        screen
+    }
+
+    /// Of a job with roles it shows the one so many `steps` after the present one.
+    fn show(&mut self, status: Status, steps: usize) {
+        let Some(lead) = status.lead_role() else {
+            return (self.status, self.job) = (status, None);
+        };
+        let shown =
+            (self.job.as_ref().map_or(lead, |(_, shown)| *shown) + steps) % status.roles.len();
+        (self.status, self.job) = (status.roles[shown].clone(), Some((status, shown)));
+    }
+
+    /// The record of the ranks that are shown.
+    pub fn run_dir(&self) -> &std::path::Path {
+        &self.status.run_dir
     }
 
     fn is_flagged(&self, rank: &RankStatus) -> bool {
@@ -147,7 +168,7 @@ impl Screen {
 
     pub fn update(&mut self, reading: Result<Status, String>) -> Option<ScreenRequest> {
         self.trouble = reading
-            .map(|status| self.rearrange(|screen| screen.status = status))
+            .map(|status| self.rearrange(|screen| screen.show(status, 0)))
             .err();
         self.request_log()
     }
@@ -235,6 +256,9 @@ impl Screen {
                     Table::Ranks
                 }
             }),
+            KeyCode::Char('r') if let Some((job, _)) = self.job.clone() => {
+                self.rearrange(|screen| screen.show(job, 1))
+            }
             KeyCode::Char('f') => self.rearrange(|screen| screen.only_flagged ^= true),
             KeyCode::Char(digit @ '0'..='9') => {
                 // A number that no rank has begins a new one.

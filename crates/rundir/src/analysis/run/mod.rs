@@ -2,6 +2,7 @@
 
 mod machines;
 mod output;
+mod roles;
 
 use crate::RunDir;
 use crate::analysis::sampling::seconds_between;
@@ -11,8 +12,8 @@ use crate::analysis::{
 use crate::error::Result;
 use jiff::Timestamp;
 
-use rankrun_model::spec::JobDraft;
 use rankrun_model::spec::metrics::Pattern;
+use rankrun_model::spec::{JobDraft, Role};
 use rankrun_model::{Cause, FORMAT, Kind, Member, Rank, RunState, Waiting};
 
 use std::path::PathBuf;
@@ -39,12 +40,14 @@ pub struct Run {
     /// Only the state and the latest progress are read, and nothing of single ranks or nodes.
     pub is_brief: bool,
     sources: Sources,
+    /// Without what the job says, which may differ between its roles.
+    asked: Sources,
     this_host: String,
 }
 
 impl Run {
     pub fn open(dir: RunDir, this_host: String, mut sources: Sources) -> Self {
-        let (job, state) = dir.job().unwrap_or_default().load();
+        let ((job, state), asked) = (dir.job().unwrap_or_default().load(), sources.clone());
         if sources.events.is_none() {
             sources.pattern = sources
                 .pattern
@@ -64,6 +67,7 @@ impl Run {
             waiting: None,
             is_brief: false,
             sources,
+            asked,
             this_host,
         }
     }
@@ -80,11 +84,7 @@ impl Run {
         *self = Self {
             curve_budget: self.curve_budget,
             is_brief: self.is_brief,
-            ..Self::open(
-                self.dir.clone(),
-                self.this_host.clone(),
-                self.sources.clone(),
-            )
+            ..Self::open(self.dir.clone(), self.this_host.clone(), self.asked.clone())
         };
     }
 
@@ -173,7 +173,10 @@ impl Run {
                 .attempts
                 .last()
                 .is_some_and(|last| last.ended.is_some());
-        let status = Status {
+        let role = self.job.group.role.as_ref();
+        let mut status = Status {
+            role: role.map(|role| roles::describe(role, state, &history)),
+            roles: Vec::new(),
             between_attempts,
             format: FORMAT,
             id: history
@@ -183,10 +186,15 @@ impl Run {
                 .or(submitted.as_ref().map(|submitted| &submitted.id))
                 .map(ToString::to_string)
                 .unwrap_or_default(),
-            name: submitted
-                .as_ref()
-                .map_or(&self.job.job.name, |submitted| &submitted.name)
-                .clone(),
+            name: role.map_or_else(
+                || {
+                    submitted
+                        .as_ref()
+                        .map_or(&self.job.job.name, |submitted| &submitted.name)
+                        .clone()
+                },
+                Role::group_name,
+            ),
             submitted: submitted.as_ref().map(|submitted| submitted.time),
             queue: is_pending.then(|| self.waiting.clone().unwrap_or_default()),
             has_begun,
@@ -198,6 +206,7 @@ impl Run {
                 .flat_map(|attempt| &attempt.breakpoints)
                 .map(|(rank, place)| Breakpoint {
                     rank: rank.0,
+                    role: role.map(Role::group_name),
                     place: place.clone(),
                 })
                 .collect(),
@@ -241,6 +250,9 @@ impl Run {
             ranks,
             readings,
         };
+        if !self.job.roles.is_empty() && !is_pending {
+            status.sum_up(self.read_roles()?);
+        }
         Ok((status, history))
     }
 }

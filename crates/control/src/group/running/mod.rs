@@ -1,18 +1,21 @@
 //! One attempt: watches its ranks, stops them together, and finds out why once all are gone.
 
+mod conclusion;
+
 use super::checkpoints::Saves;
 use super::hang::{HangTimeouts, HangWatch};
+use super::health::Health;
 use super::planned::{Await, PlannedStop, Then};
-use super::policy::{self, Decision, Nodes, Reach};
+use super::policy;
 use super::stragglers::StragglerWatch;
-use super::{GroupCoordinator, GroupTask, Phase};
+use super::{GroupCoordinator, GroupTask, Phase, Verdict};
 use crate::wire::{MpiLaunch, MpiNode, ToAgent};
 use rankrun_diagnose::{TimedExit, blame, first_own_failure, hang, victims};
 use rankrun_model::spec::Launcher;
 use rankrun_model::stack_dump::StackDump;
 use rankrun_model::{
-    Answer, Assignment, Attempt, Cause, EventKind, ExitStatus, Interrupt, Kind, Member, NodeId,
-    Place, Rank, RankExit, RankPlan, Signal, Summary,
+    Assignment, Attempt, Cause, EventKind, ExitStatus, Interrupt, Kind, Member, NodeId, Place,
+    Rank, RankExit, RankPlan, Signal, Summary,
 };
 use rankrun_text as text;
 use std::collections::{BTreeMap, BTreeSet};
@@ -52,6 +55,8 @@ pub struct Running {
     pub saves: Saves,
     pub stragglers: StragglerWatch,
     pub has_bad_loss: bool,
+    pub health: Health,
+    pub verdict: Verdict,
 }
 
 /// Where the other ranks were when the first timed out in a collective.
@@ -109,6 +114,10 @@ impl Running {
             .iter()
             .find(|(_, place)| place.node_rank.0 == 0)
             .map(|(id, _)| *id)
+    }
+
+    pub fn first_rank_of(&self, id: NodeId) -> Option<Rank> {
+        Some(self.places.get(&id)?.first_rank)
     }
 
     pub fn plan_deadline(&self) -> Option<Duration> {
@@ -192,7 +201,25 @@ impl Running {
         }
     }
 
-    fn failure(&self) -> Option<Summary> {
+    /// When it began to fail, if it has.
+    pub fn failed_at(&self) -> Option<Duration> {
+        let of_ranks = self
+            .exits
+            .iter()
+            .filter(|timed| timed.exit.failed())
+            .map(TimedExit::failed_at);
+        let of_fault = match self.reason {
+            Some(Reason::Fault { at, .. }) => Some(at),
+            _ => None,
+        };
+        of_ranks.chain(of_fault).min()
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.started >= self.world_size
+    }
+
+    pub fn failure(&self) -> Option<Summary> {
         let own_failure_before = |at: Duration| {
             first_own_failure(&self.exits)
                 .is_some_and(|first| first.exit.failed() && first.at <= at)
@@ -296,13 +323,15 @@ impl GroupCoordinator {
             is_outage: false,
             reason: None,
             lost_after_success: None,
-            watch: HangWatch::new(now),
+            watch: HangWatch::new(now, &self.settings.spec),
             timeout_dump: TimeoutDump::NotNeeded,
             draining: false,
             plan: None,
             saves: Saves::default(),
             stragglers: StragglerWatch::new(now, &self.settings.spec, world_size),
             has_bad_loss: false,
+            health: Health::default(),
+            verdict: Verdict::Own,
         }));
         self.grow(now);
     }
@@ -352,12 +381,20 @@ impl GroupCoordinator {
         self.task(GroupTask::RecordPlans(attempt, plans));
     }
 
-    pub(super) fn rank_started(&mut self, id: NodeId, attempt: Attempt, rank: Rank, pid: u32) {
+    pub(super) fn rank_started(
+        &mut self,
+        now: Duration,
+        id: NodeId,
+        attempt: Attempt,
+        rank: Rank,
+        pid: u32,
+    ) {
         if self.runs_on(id, attempt, rank) {
             self.record(Some(id), EventKind::RankStarted { rank, pid });
             if let Some(running) = self.running(attempt) {
                 running.started += 1;
             }
+            self.note_if_ready(now);
         }
     }
 
@@ -449,6 +486,7 @@ impl GroupCoordinator {
         if needs_dump {
             self.request_stack_dump(now);
         }
+        self.note_if_service_left(now);
         self.settle(now);
     }
 
@@ -577,157 +615,5 @@ impl GroupCoordinator {
         running.busy.remove(&id);
         self.dismiss(id);
         self.conclude_if_due(now);
-    }
-
-    pub(super) fn conclude_if_due(&mut self, now: Duration) {
-        if matches!(&self.phase, Phase::Running(running) if running.busy.is_empty() && !running.awaits_stack_dump())
-        {
-            self.record_plans();
-            if let Phase::Running(running) = std::mem::replace(&mut self.phase, Phase::Done) {
-                self.conclude(now, *running);
-            }
-        }
-    }
-
-    fn conclude(&mut self, now: Duration, mut running: Running) {
-        for name in running.stragglers.unanswered() {
-            self.task(GroupTask::Answer(
-                name,
-                Answer::Refused("its ranks have ended meanwhile".into()),
-            ));
-        }
-        if let Some(signal) = running.close_plan() {
-            self.notice(format!("warning: {signal} killed the ranks, so they saved nothing\n  hint: name a checkpoint signal only if the program handles it"));
-        }
-        if let Some(name) = running.saves.saving.as_ref().filter(|_| running.stopping) {
-            self.notice(format!(
-                "warning: {name} was still being saved when the ranks were stopped"
-            ));
-        }
-        let is_requested = matches!(running.reason, Some(Reason::Requested));
-        let unexplained =
-            || Summary::failure(Cause::new(Kind::Unknown, "not every rank ran to its end"));
-        let failure = running
-            .failure()
-            .or_else(|| (!is_requested && !running.all_succeeded()).then(unexplained));
-        let cause = failure.as_ref().and_then(|summary| summary.cause.clone());
-        self.record(
-            None,
-            EventKind::AttemptEnded {
-                cause: cause.clone(),
-            },
-        );
-        if self.settings.spec.launcher == Launcher::Mpi {
-            self.task(GroupTask::StopMpi);
-        }
-        let has_resume_test = self
-            .settings
-            .spec
-            .golden
-            .as_ref()
-            .is_some_and(|golden| golden.resume.is_some());
-        let (Some(summary), Some(cause)) = (failure, cause) else {
-            let succeeded = running.all_succeeded();
-            return match running
-                .lost_after_success
-                .filter(|_| self.settings.has_after_steps())
-            {
-                _ if !succeeded => self.restart(now),
-                Some(cause) => self.end(Summary::failure(cause)),
-                None if has_resume_test && !self.resumed => {
-                    self.resumed = true;
-                    self.notice(
-                        "the ranks have succeeded; resuming, to compare the two runs".into(),
-                    );
-                    self.restart(now)
-                }
-                None => self.end(Summary::success()),
-            };
-        };
-        if running.is_cancelled() {
-            return self.end(summary);
-        }
-        let is_outage = running.is_outage && cause.kind == Kind::NodeLost;
-        if cause.kind.is_node_fault() && !is_outage {
-            let also: BTreeSet<_> = cause.also.iter().collect();
-            let exits = running.exits.iter();
-            let with_same_fault = exits.filter(|exit| also.contains(&exit.exit.rank));
-            let hosts: BTreeSet<_> = with_same_fault
-                .map(|exit| &exit.host)
-                .chain(&cause.host)
-                .collect();
-            for host in hosts {
-                self.roster.suspect(host);
-                self.bad_hosts.insert(host);
-            }
-        }
-        let min = self.bounds().0;
-        let nodes = match (
-            self.roster.healthy() >= min,
-            !self.settings.launcher_starts_agents || self.remaining() >= min,
-        ) {
-            (true, _) => Nodes::EnoughHealthy,
-            (false, true) => Nodes::Possible,
-            (false, false) => Nodes::TooFew,
-        };
-        let reach = Reach {
-            step: running
-                .exits
-                .iter()
-                .filter_map(|exit| exit.exit.words.step)
-                .max(),
-            signalled_progress: running.watch.signalled,
-            lasted: now.saturating_sub(running.watch.began),
-            has_saved: running.saves.count > 0,
-        };
-        let mut budget = self.state.budget.clone();
-        let unloadable = self.unloadable(&cause, &summary, reach);
-        if unloadable.is_some() {
-            // The next attempt reads other input, so the same error says nothing about it.
-            (budget.last_error, budget.failures_without_progress) = (None, 0);
-        }
-        let decision = if is_outage {
-            policy::after_outage(&mut budget, nodes)
-        } else {
-            policy::decide(&mut budget, &self.settings.spec, &cause, reach, nodes)
-        };
-        match decision {
-            Decision::GiveUp(why) => {
-                if let Some(why) = why {
-                    self.notice(why);
-                }
-                self.hold_or_end(now, summary);
-            }
-            Decision::Restart { delay, counted } => {
-                if unloadable.is_some() {
-                    budget.last_error = None;
-                }
-                self.record(None, EventKind::RestartDecided { budget });
-                self.fence = self.fence.max(now + delay);
-                let after = if delay.is_zero() {
-                    String::new()
-                } else {
-                    format!(", in {}", text::duration(delay))
-                };
-                self.notice(format!("{}; {counted}{after}", cause.what));
-                self.task(GroupTask::AnnounceRestart(cause, counted));
-                if let Some(checkpoint) = unloadable {
-                    self.notice(format!("warning: two attempts have failed while loading {}; falling back to the checkpoint before it", checkpoint.name));
-                    self.record(None, EventKind::CheckpointRejected { checkpoint });
-                }
-                self.last_failure = Some(summary.clone());
-                self.start_again(now, Some(summary));
-            }
-        }
-    }
-
-    fn restart(&mut self, now: Duration) {
-        if self.has_too_few_nodes() {
-            return self.end(Summary::failure(Cause::new(
-                Kind::NodeLost,
-                policy::TOO_FEW,
-            )));
-        }
-        self.start_again(now, None);
     }
 }
