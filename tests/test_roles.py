@@ -287,8 +287,9 @@ def test_r15_nothing_outlives_a_launcher_that_is_killed(job):
         ),
         ("server", FREEZE, "hang"),
         ("router", KILL, "signal"),
+        ("router", FREEZE, "hang"),
     ],
-    ids=["slow-exit", "frozen", "killed"],
+    ids=["slow-exit", "frozen", "killed", "frozen-behind-a-tcp-probe"],
 )
 def test_the_cause_is_the_role_that_failed_first(job, name, fault, kind):
     job.write(SERVER, ROUTED, top="stop: {grace: 1s}")

@@ -302,9 +302,24 @@ impl Prober {
         }
     }
 
-    pub async fn check(self: Rc<Self>, round: Round) {
-        if let Some(target) = &self.health {
-            self.report(Some(round), self.probe(target, None).await);
+    /// The kernel takes connections for a frozen server too, so this waits for the program to accept one.
+    async fn until_accepted(&self, port: u16) -> std::io::Result<()> {
+        let stream = tokio::net::TcpStream::connect(self.address.with_port(port)).await?;
+        while rankrun_sys::sockets::is_unaccepted(stream.peer_addr()?, stream.local_addr()?) {
+            tokio::time::sleep(SHORTEST_PAUSE).await;
         }
+        Ok(())
+    }
+
+    /// It is stricter than [`Self::watch`], since it decides only whom to blame.
+    pub async fn check(self: Rc<Self>, round: Round) {
+        let Some(target) = &self.health else { return };
+        let mut problem = self.probe(target, None).await;
+        if let (None, Target::Port(port, None)) = (&problem, target)
+            && timeout(TIMEOUT, self.until_accepted(*port)).await.is_err()
+        {
+            problem = Some(format!("no connection to port {port} is accepted"));
+        }
+        self.report(Some(round), problem);
     }
 }

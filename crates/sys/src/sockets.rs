@@ -11,6 +11,7 @@ use std::time::Duration;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
+const TCP_ESTABLISHED: u8 = 1;
 const TCP_LISTEN: u8 = 10;
 /// The sizes of `nlmsghdr` and `inet_diag_msg`.
 const HEADER: usize = 16;
@@ -132,7 +133,7 @@ fn diagnose(family: libc::c_int, ends: Option<[SocketAddr; 2]>) -> Option<Vec<Di
     }
     // This is INET_DIAG_NOCOOKIE.
     id[40..].fill(0xFF);
-    let established = 1_u32 << 1;
+    let established = 1_u32 << TCP_ESTABLISHED;
     let request = [
         &72_u32.to_ne_bytes()[..],
         &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
@@ -173,15 +174,25 @@ fn diagnose(family: libc::c_int, ends: Option<[SocketAddr; 2]>) -> Option<Vec<Di
     }
 }
 
-/// The user who has the connection from `near` to `far`, in microseconds. `None` also where the
-/// kernel lacks `sock_diag`.
-pub fn owner(near: SocketAddr, far: SocketAddr) -> Option<u32> {
+fn connection(near: SocketAddr, far: SocketAddr) -> Option<Diagnosis> {
     let family = if near.is_ipv4() {
         libc::AF_INET
     } else {
         libc::AF_INET6
     };
-    let found = diagnose(family, Some([near, far]))?.pop()?;
+    diagnose(family, Some([near, far]))?.pop()
+}
+
+/// Whether the kernel holds this connection for a server on this host that has not accepted it.
+pub fn is_unaccepted(server: SocketAddr, client: SocketAddr) -> bool {
+    connection(server, client)
+        .is_some_and(|found| found.0[1] == TCP_ESTABLISHED && found.inode().is_none())
+}
+
+/// The user who has the connection from `near` to `far`, in microseconds. `None` also where the
+/// kernel lacks `sock_diag`.
+pub fn owner(near: SocketAddr, far: SocketAddr) -> Option<u32> {
+    let found = connection(near, far)?;
     // Without such a connection, the kernel answers with whatever listens on that port.
     found
         .inode()
