@@ -84,3 +84,19 @@ def test_nodes_that_are_lost_together_are_all_excluded(rankrun, cluster):
     cluster.power_off("n2")
     cluster.power_off("n3")
     assert await_exclusion(rankrun, job) in ("n[2-3]", "n2,n3")
+
+
+def test_a_requeued_job_does_not_empty_what_it_has_written(rankrun, cluster):
+    script = "ls out; touch out/saved; trap exit USR1; while :; do sleep 0.1; done"
+    more = "dirs: {clean: [out]}\ndeadline: {limit: 4s, margin: 2s, requeue: true, max_requeues: 1}"
+    job_file(rankrun, more, ["sh", "-c", script])
+    rankrun.write("out/stale", "")
+    job = rankrun.sbatch("exec rankrun run job.yaml")
+    wait_until(lambda: rankrun.slurm_job(job)["Restarts"] == "1", "the requeue")
+
+    def has_run_again():
+        rankrun.cluster.run("login", "scontrol", "update", f"job={job}", "starttime=now", check=False)
+        return len(rankrun.events("attempt_ended")) == 2
+
+    wait_until(has_run_again, "the second attempt")
+    assert (rankrun.log(0), rankrun.log(0, attempt=1)) == ("", "saved\n")

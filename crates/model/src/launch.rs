@@ -16,7 +16,10 @@ pub enum Stage {
     /// On each node of a role, which keeps those of these ports that are free.
     ReservePorts(Vec<u16>),
     /// On the first node, once all are set up.
-    Once,
+    Once {
+        /// The run has had an attempt on other nodes, so what it has written must stay.
+        is_continued: bool,
+    },
     /// On the first node of an attempt, in a job that declares its checkpoints.
     ChooseCheckpoint(crate::CheckpointHistory),
     /// On each node of an attempt, before its ranks.

@@ -106,9 +106,11 @@ pub fn job_steps(group: &GroupSpec, stage: &Stage) -> Vec<JobStep> {
             steps.extend(group.role.is_some().then_some(JobStep::ShareGpus));
             steps.push(JobStep::CountRanks);
         }
-        Stage::Once => {
-            steps.extend(group.dirs.clean.iter().cloned().map(JobStep::Clean));
-            steps.extend(make_dirs.filter(|_| !group.dirs.clean.is_empty()));
+        Stage::Once { is_continued } => {
+            if !is_continued && !group.dirs.clean.is_empty() {
+                steps.extend(group.dirs.clean.iter().cloned().map(JobStep::Clean));
+                steps.extend(make_dirs);
+            }
             steps.extend(syncs(group));
             if !group.hooks.once.is_empty() {
                 steps.push(JobStep::ActivateNew { last_chance: false });

@@ -206,7 +206,13 @@ impl GroupCoordinator {
             timeouts: NodeTimeouts::of(&settings.spec.restart, settings.size),
             // Roles take their turns at these steps, which is not worth it where there are none.
             once_done: settings.spec.role.is_some()
-                && rankrun_plan::job_steps(&settings.spec, &Stage::Once).is_empty(),
+                && rankrun_plan::job_steps(
+                    &settings.spec,
+                    &Stage::Once {
+                        is_continued: false,
+                    },
+                )
+                .is_empty(),
             settings,
             roster: Roster::new(state.members.clone()),
             bad_hosts: Default::default(),

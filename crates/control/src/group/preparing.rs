@@ -92,7 +92,9 @@ impl GroupCoordinator {
             let message = match &step {
                 Step::Once => ToAgent::Prepare {
                     round,
-                    stage: Stage::Once,
+                    stage: Stage::Once {
+                        is_continued: self.earlier_attempts > 0,
+                    },
                 },
                 Step::Choose => ToAgent::Prepare {
                     round,

@@ -30,7 +30,15 @@ pub fn steps(job: &JobSpec, group: &GroupSpec) -> Vec<PlannedStep> {
     on_failure.truncate(on_failure.len() - always.len());
     let stages = [
         ("setup", job_steps(group, &Stage::Setup)),
-        ("once", job_steps(group, &Stage::Once)),
+        (
+            "once",
+            job_steps(
+                group,
+                &Stage::Once {
+                    is_continued: false,
+                },
+            ),
+        ),
         ("before", job_steps(group, &preview::first_attempt())),
         ("on_failure", on_failure),
         ("after", always),
