@@ -4,7 +4,6 @@ import re
 import subprocess
 
 import pytest
-import yaml
 
 from harness import PYTHON_BIN, ROOT
 
@@ -42,12 +41,6 @@ def test_the_job_files_with_roles_pass_the_checks(rankrun):
         rankrun.write(name, "")
     for block in blocks("roles", "yaml"):
         assert "0 warnings" in rankrun("check", rankrun.write("job.yaml", block)).out
-
-
-def test_the_kubernetes_manifests_command(rankrun, gpus):
-    _, job = yaml.safe_load_all(blocks("kubernetes", "yaml")[0])
-    command = job["spec"]["template"]["spec"]["containers"][0]["command"]
-    assert len(rankrun.json("plan", *command[1:])["ranks"]) == job["spec"]["completions"] * 8
 
 
 def test_every_flag_of_torchrun_is_described():

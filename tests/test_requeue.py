@@ -95,7 +95,9 @@ def test_a_requeued_job_does_not_empty_what_it_has_written(rankrun, cluster):
     wait_until(lambda: rankrun.slurm_job(job)["Restarts"] == "1", "the requeue")
 
     def has_run_again():
-        rankrun.cluster.run("login", "scontrol", "update", f"job={job}", "starttime=now", check=False)
+        rankrun.cluster.run(
+            "login", "scontrol", "update", f"job={job}", "starttime=now", check=False
+        )
         return len(rankrun.events("attempt_ended")) == 2
 
     wait_until(has_run_again, "the second attempt")

@@ -59,6 +59,7 @@ if [[ $services == *slurm* ]]; then
         --seed-file /run/munge/seed </dev/null
     if [ "$host" = login ]; then slurmctld; else slurmd; fi </dev/null
 fi
+if [ -e "$dir/$host/rc" ]; then . "$dir/$host/rc" </dev/null >"$dir/$host/rc.log" 2>&1; fi
 echo up
 cat <&0 >/dev/null &
 wait $!

@@ -86,6 +86,8 @@ pub struct Remote {
     pub config: Config,
     pub endpoint: StoreEndpoint,
     pub secret: Secret,
+    /// The name under which the coordinator was found, where others start it.
+    pub coordinator_name: Option<String>,
     /// This process has a console for its own ranks, so the coordinator's leaves them out.
     pub shows_ranks: bool,
 }
@@ -101,14 +103,18 @@ impl Remote {
             mut config,
             endpoint,
             secret,
+            coordinator_name,
             shows_ranks,
         } = self;
         let (purpose, supervision) = (Purpose::Output(config.join.agent), worker.supervision()?);
-        let redial = Redial::new(&connection, secret.clone())?;
+        let redial = Redial::new(&connection, secret.clone(), coordinator_name)?;
         let stream = &connection.secure.stream;
         let first = connect_to(stream.peer_addr()?, secret.clone(), purpose).await;
         let first = first.map_err(|failure| {
-            io::Error::other(format!("cannot open the connection for output: {failure}"))
+            io::Error::new(
+                io::ErrorKind::NotConnected,
+                format!("cannot open the connection for output: {failure}"),
+            )
         })?;
         let (sender, output) = OutputSender::new(
             first.secure.detach()?,

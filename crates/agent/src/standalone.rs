@@ -62,9 +62,18 @@ fn own_addresses(preferred: Option<&str>) -> Vec<IpAddr> {
 
 impl Config {
     /// For the agent in the launcher's own process.
-    pub fn hosted(launch: &Launch, group: GroupLaunch, claim: RankRequest, job_key: &str) -> Self {
-        let mut config = AgentBootstrap::without_coordinator(launch, group)
-            .into_config(launch.env.clone(), claim);
+    pub fn hosted(
+        launch: &Launch,
+        group: GroupLaunch,
+        claim: RankRequest,
+        job_key: &str,
+        secret: &Secret,
+    ) -> Self {
+        let bootstrap = AgentBootstrap {
+            secret: secret.clone(),
+            ..AgentBootstrap::without_coordinator(launch, group)
+        };
+        let mut config = bootstrap.into_config(launch.env.clone(), claim);
         (config.join.local_address, config.join.job_key) =
             (group.spec.rendezvous.local_address.clone(), job_key.into());
         Self {
@@ -126,7 +135,10 @@ impl AgentBootstrap {
         line
     }
 
-    fn into_config(self, env: Environment, claim: RankRequest) -> Config {
+    fn into_config(self, mut env: Environment, claim: RankRequest) -> Config {
+        if self.has_ray {
+            crate::ray::authenticate(&mut env, &self.secret);
+        }
         let join = Join {
             agent: rankrun_model::AgentId(
                 rankrun_sys::random_number().unwrap_or_else(|_| fastrand::u64(..)),
@@ -141,6 +153,7 @@ impl AgentBootstrap {
             size: self.size,
             job_key: String::new(),
             link_address: None,
+            continuation: None,
         };
         Config {
             coordinator_decides_term: self.has_deadline || self.group.role.is_some(),
@@ -204,9 +217,6 @@ impl AgentBootstrap {
                 .into_iter()
                 .chain(self.setup.env.clone()),
         );
-        if self.has_ray {
-            crate::ray::authenticate(&mut env, &self.secret);
-        }
         let position = self.setup.find_position(&env).map_err(io::Error::other)?;
         debug_log::start(&env, &process::host_name()).map_err(io::Error::other)?;
         debug_log::mask(self.group.masker(&env));
@@ -225,6 +235,7 @@ impl AgentBootstrap {
         let remote = Remote {
             endpoint: self.endpoint.clone(),
             secret: self.secret.clone(),
+            coordinator_name: None,
             shows_ranks: false,
 
             config: self.into_config(env, RankRequest::NodeRank(position)),

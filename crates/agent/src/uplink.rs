@@ -59,7 +59,8 @@ pub async fn carry(
         tokio::select! {
             order = outgoing.recv() => match order {
                 Some(Outgoing::Message(envelope)) => drop(current.sender.send(envelope)),
-                Some(Outgoing::Reconnect) => drop(attempts.spawn(redial.clone().connect(Purpose::Messages))),
+                Some(Outgoing::Reconnect { follows: true }) => drop(attempts.spawn(redial.clone().follow())),
+                Some(Outgoing::Reconnect { follows: false }) => drop(attempts.spawn(redial.clone().connect(Purpose::Messages))),
                 None => break,
             },
             Some(Ok(attempt)) = attempts.join_next() => match attempt.map(|stream| Carrier::start(stream, incoming.clone()).ignore("taking a new connection")) {

@@ -1,6 +1,8 @@
 //! What a group's coordinator must remember. Only events change it, so the event log restores it.
 
-use rankrun_model::{Attempt, CheckpointHistory, Event, EventKind, NodeId, RestartBudget};
+use rankrun_model::{
+    Attempt, CheckpointHistory, Event, EventKind, GroupProgress, NodeId, RestartBudget,
+};
 use std::collections::BTreeMap;
 
 /// An event without its time, which the driver adds.
@@ -49,6 +51,8 @@ pub struct GroupState {
     /// The nodes of the latest attempt, in node-rank order.
     pub members: Vec<NodeId>,
     pub checkpoints: CheckpointHistory,
+    /// The latest attempt has not been counted in `budget`.
+    is_uncounted: bool,
     /// Several launchers on one host may share an identity.
     nodes: BTreeMap<NodeIdentity, Vec<NodeId>>,
     /// The number of the next event of each node, and of the group itself.
@@ -88,6 +92,7 @@ impl GroupState {
             // The user has changed something, so earlier failures no longer say what will work.
             (EventKind::Released, ..) => {
                 self.checkpoints.rejected.clear();
+                self.is_uncounted = false;
                 self.budget = RestartBudget {
                     restarts: self.budget.restarts + 1,
                     ..RestartBudget::default()
@@ -101,13 +106,35 @@ impl GroupState {
                 },
                 ..,
             ) => {
-                self.checkpoints.has_run = true;
+                (self.checkpoints.has_run, self.is_uncounted) = (true, true);
                 self.checkpoints.latest.clone_from(checkpoint);
                 self.attempts = event.attempt.0 + 1;
                 self.members = members.iter().map(|member| member.node).collect();
             }
-            (EventKind::RestartDecided { budget }, ..) => self.budget.clone_from(budget),
+            (EventKind::RestartDecided { budget }, ..) => {
+                (self.budget, self.is_uncounted) = (budget.clone(), false)
+            }
+            (EventKind::Continued(progress), ..) => {
+                let GroupProgress {
+                    attempts,
+                    budget,
+                    checkpoints,
+                    is_uncounted,
+                } = progress.clone();
+                self.attempts = self.attempts.max(attempts);
+                (self.budget, self.checkpoints, self.is_uncounted) =
+                    (budget, checkpoints, is_uncounted);
+            }
             _ => {}
+        }
+    }
+
+    pub fn progress(&self) -> GroupProgress {
+        GroupProgress {
+            attempts: self.attempts,
+            budget: self.budget.clone(),
+            checkpoints: self.checkpoints.clone(),
+            is_uncounted: self.is_uncounted,
         }
     }
 

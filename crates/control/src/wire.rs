@@ -39,6 +39,29 @@ pub struct Join {
     pub job_key: String,
     /// The agent's end of its link.
     pub link_address: Option<IpAddr>,
+    /// The latest that a coordinator has given it.
+    pub continuation: Option<Box<Continuation>>,
+}
+
+/// What agents keep for the launcher that takes their coordinator's place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Continuation {
+    pub origin: Origin,
+    /// `None` for a group that has succeeded.
+    pub groups: Vec<Option<rankrun_model::GroupProgress>>,
+}
+
+/// A coordinator that others have started, and so may start again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Tells it from the coordinators before and after it.
+    pub coordinator: u64,
+    pub host: String,
+    /// Tells its job from one with another command.
+    pub job: u64,
+    pub run: RunInfo,
+    /// How long agents wait for its replacement.
+    pub timeout: Duration,
 }
 
 /// What a stage left.
@@ -289,6 +312,17 @@ pub enum ToAgent {
     Notice(String),
     /// The oldest [`ToCoordinator::Upload`] that had no answer yet is on the disk.
     Recorded,
+    /// `None` says that the job would not go on without this coordinator.
+    Continuation(Option<Box<Continuation>>),
+    /// The coordinator leaves. The agent waits for the one that takes its place.
+    Handover,
+    /// Its place is about to be free, so the agent tries again for up to `timeout`.
+    Later {
+        why: String,
+        timeout: Duration,
+    },
+    /// The job goes on without this node, or with one that replaces it.
+    Dismissed(Summary),
     /// The last message: the job has ended, or this node has no part in it.
     Finish(Summary),
 }

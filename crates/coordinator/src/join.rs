@@ -9,9 +9,9 @@ use rankrun_agent::{Config, Remote, StoreListener, interrupted};
 use rankrun_control::coordinator::Input;
 use rankrun_control::election::{Action, Election, LONGEST_RETRY, Observation};
 use rankrun_control::wire::{Envelope, Join, ToAgent, ToCoordinator};
-use rankrun_model::{Cause, Kind, Summary};
+use rankrun_model::{Cause, Kind, State, Summary};
 use rankrun_plan::JoinSettings;
-use rankrun_scheduler::{GroupLaunch, Launch};
+use rankrun_scheduler::{Departure, GroupLaunch, Launch};
 use rankrun_sys::channel::Inbox;
 use rankrun_sys::network::resolve;
 use rankrun_sys::process::{self, SignalEvents, Worker};
@@ -19,7 +19,7 @@ use rankrun_sys::tasks::{on_thread, timeout};
 use rankrun_transport::connect::{ConnectError, Connection, connect, connect_to};
 use rankrun_transport::ports::{self, Scope};
 use rankrun_transport::{Purpose, Secret, SecretSource, TOKEN_HINT, shared_secret};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -114,13 +114,13 @@ pub async fn run(
     view: View,
     worker: Rc<Worker>,
     mut signals: SignalEvents,
-) -> Result<Summary, Error> {
+) -> Result<(Summary, Departure), Error> {
     let (env, job_key) = (launch.env.clone(), settings.job_key.clone());
     let (secret, source) = tokio::select! {
-        found = on_thread(move || shared_secret(&env, &job_key)) => found??,
-        summary = interrupted(&mut signals) => return Ok(summary),
-    };
+    found = on_thread(move || shared_secret(&env, &job_key)) => found??,
+    summary = interrupted(&mut signals) => return Ok((summary, Departure::Replaceable)), };
     let epoch = Instant::now();
+    let has_time = || epoch.elapsed() < group.spec.rendezvous.join_timeout;
     let mut election = Election::new(
         Duration::ZERO,
         settings.clone(),
@@ -132,7 +132,13 @@ pub async fn run(
             found = find(&mut election, settings, &secret, epoch) => found,
             summary = interrupted(&mut signals) => Err(summary.into()),
         };
-        let config = Config::hosted(launch, group, settings.claim.clone(), &settings.job_key);
+        let config = Config::hosted(
+            launch,
+            group,
+            settings.claim.clone(),
+            &settings.job_key,
+            &secret,
+        );
         let endpoint = group.mode.store_endpoint(group.spec);
         let connection = match found {
             Ok(Found::Coordinator(connection)) => connection,
@@ -192,7 +198,12 @@ pub async fn run(
                     "{}",
                     render(|| (view.closing)(&summary, None))
                 );
-                return Ok(*summary);
+                let departure = if summary.state == State::Stopped {
+                    Departure::Replaceable
+                } else {
+                    Departure::Decided
+                };
+                return Ok((*summary, departure));
             }
         };
         let port = connection.secure.stream.peer_addr()?.port();
@@ -200,16 +211,28 @@ pub async fn run(
             config,
             endpoint,
             secret: secret.clone(),
+            coordinator_name: Some(settings.address.as_str().into()),
             shows_ranks: true,
         };
-        let (exit, hub) = remote
+        // The coordinator may have been one that is being replaced.
+        let (exit, hub) = match remote
             .run(connection, Rc::clone(&worker), &mut signals)
-            .await?;
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::NotConnected && has_time() => continue,
+            Ok((exit, _)) if exit.may_retry && has_time() => continue,
+            ended => ended?,
+        };
         if !(exit.was_told && exit.run.is_none() && election.try_other_ports(epoch.elapsed(), port))
         {
             hub.print(render(|| (view.closing)(&exit.summary, exit.run.as_ref())));
             tokio::select! { () = hub.flush_consoles() => {}, () = tokio::time::sleep(LAST_LINES) => {} }
-            return Ok(exit.summary);
+            let departure = match (exit.is_replaceable, exit.was_told) {
+                (true, _) => Departure::Replaceable,
+                (false, true) => Departure::Told,
+                (false, false) => Departure::Decided,
+            };
+            return Ok((exit.summary, departure));
         }
     }
 }

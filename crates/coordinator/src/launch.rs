@@ -8,15 +8,15 @@ use rankrun_agent::{Config, StoreListener};
 use rankrun_control::coordinator::Input;
 use rankrun_model::{Cause, Environment, EventKind, ExitStatus, Kind, Summary, exit_code};
 use rankrun_output::debug_log;
-use rankrun_plan::{LaunchMode, RankRequest};
+use rankrun_plan::{JoinSettings, LaunchMode, RankRequest};
 use rankrun_rundir::RunDir;
-use rankrun_scheduler::{GroupLaunch, Launch};
+use rankrun_scheduler::{Departure, GroupLaunch, Launch};
 use rankrun_sys::Ignore;
 use rankrun_sys::process::Parent;
 use rankrun_sys::process::{self, SignalEvents, Worker};
 use rankrun_text as text;
 use rankrun_transport::ports::{self, Scope};
-use rankrun_transport::{BUILD, Secret};
+use rankrun_transport::{BUILD, Secret, shared_secret};
 use std::rc::Rc;
 
 /// Runs the job and exits with its status. Call it before any thread exists.
@@ -27,9 +27,10 @@ pub fn launch(launch: Launch, view: View, parent: Option<Parent>) -> ! {
     tracing::debug!(modes = ?launch.modes, "rankrun {BUILD} starts a job");
     let launch = Rc::new(launch);
     let work = async |worker, signals| match run(&launch, view, worker, signals).await {
-        Ok(summary) => {
+        Ok((summary, departure)) => {
             pass_error_on(&summary, &launch.env);
-            summary.exit_code
+            rankrun_scheduler::kubernetes::write_termination_message(&summary, &launch.env);
+            launch.allocation.exit_status(summary.exit_code, departure)
         }
         Err(error) => {
             rankrun_sys::report(format_args!("error: {}", text::with_causes(&error)));
@@ -79,7 +80,7 @@ async fn run(
     view: View,
     worker: Rc<Worker>,
     signals: SignalEvents,
-) -> Result<Summary, Error> {
+) -> Result<(Summary, Departure), Error> {
     let driver = match launch.hosted_group() {
         Some(
             group @ GroupLaunch {
@@ -88,6 +89,9 @@ async fn run(
             },
         ) => return join::run(launch, group, settings, view, worker, signals).await,
         Some(group) => start_alone(launch, group, view, worker).await?,
+        None if let Some(LaunchMode::Join(settings)) = launch.modes.first() => {
+            await_agents(launch, settings, view, worker)?
+        }
         None => start_agents(launch, view, worker)?,
     };
     Ok(driver.run(signals).await)
@@ -115,10 +119,29 @@ async fn start_alone(
         driver.tell(Input::Event(group.id, EventKind::Notice { text }));
         endpoint.address = None;
     }
+    let secret = Secret::generate()?;
     driver.host_agent(
-        Config::hosted(launch, group, RankRequest::NodeRank(0), ""),
-        StoreListener::new(endpoint, Secret::generate()?)?,
+        Config::hosted(launch, group, RankRequest::NodeRank(0), "", &secret),
+        StoreListener::new(endpoint, secret)?,
     )?;
+    Ok(driver)
+}
+
+/// For a job with roles whose agents others start.
+fn await_agents(
+    launch: &Rc<Launch>,
+    settings: &JoinSettings,
+    view: View,
+    worker: Rc<Worker>,
+) -> Result<Driver, Error> {
+    let (secret, _) = shared_secret(&launch.env, &settings.job_key)?;
+    let listener =
+        ports::listen(Scope::Everywhere, settings.ports[0]).map_err(|source| Error::Listen {
+            ports: None,
+            source,
+        })?;
+    let driver = Driver::start(Rc::clone(launch), view, worker)?;
+    driver.listener(secret, false, None)?.accept_on(listener)?;
     Ok(driver)
 }
 

@@ -243,6 +243,15 @@ impl Summary {
         brief
     }
 
+    /// Whether the coordinator has left a run that was to go on with another.
+    pub fn awaits_replacement(&self) -> bool {
+        self.state == State::Stopped
+            && self
+                .cause
+                .as_ref()
+                .is_some_and(|cause| cause.kind == Kind::NodeLost)
+    }
+
     pub fn success() -> Self {
         Self {
             format: FORMAT,

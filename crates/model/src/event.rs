@@ -132,6 +132,8 @@ pub enum EventKind {
     AttemptEnded {
         cause: Option<Cause>,
     },
+    /// A new coordinator goes on with a run, in the place of one whose node was replaced.
+    Continued(GroupProgress),
     /// A failed attempt is followed by another.
     RestartDecided {
         budget: RestartBudget,
@@ -170,6 +172,16 @@ pub struct RestartBudget {
     pub last_error: Option<String>,
     /// Each host has one restart that is not counted, so that those cannot go on for ever.
     pub free_restart_used: std::collections::BTreeSet<String>,
+}
+
+/// How far a group has got, which is all that a new coordinator needs to know of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GroupProgress {
+    pub attempts: u32,
+    pub budget: RestartBudget,
+    pub checkpoints: crate::CheckpointHistory,
+    /// The latest attempt has not been counted in `budget`.
+    pub is_uncounted: bool,
 }
 
 /// What `rankrun exec` needs to reach a node.

@@ -33,7 +33,7 @@ pub use cause::{Cause, Kind, Leftover, State, Summary, exit_code};
 pub use checkpoint::{Checkpoint, CheckpointChoice, CheckpointHistory, Recovery, SaveReport};
 pub use connection::ConnectionEvent;
 pub use endpoint::{Endpoint, Endpoints};
-pub use event::{Event, EventKind, Loss, Member, NodeAccess, RestartBudget};
+pub use event::{Event, EventKind, GroupProgress, Loss, Member, NodeAccess, RestartBudget};
 pub use exit::{ExitStatus, FinalError, OutputTail, RankExit};
 pub use facts::{Interface, NodeFacts};
 pub use ids::{
@@ -44,8 +44,8 @@ pub use launch::{FileCopy, RankPlan, Route, Stage};
 pub use prepared::{Change, Changes, Position, Prepared, PythonEnvironment, SoftLimit};
 pub use request::{Answer, Request};
 pub use run_state::{
-    AllocationInfo, AllocationStatus, Code, ContainerState, QueuedJob, RunState, Submission,
-    TakenSnapshot, Waiting, start_time,
+    AllocationInfo, AllocationStatus, Code, ContainerState, KubernetesPlace, QueuedJob, RunState,
+    Submission, TakenSnapshot, Waiting, start_time,
 };
 pub use signal::{Interrupt, Signal, StopMode};
 pub use signature::Signature;
@@ -58,3 +58,8 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The version of the run directory and of every `--json` output.
 pub const FORMAT: u32 = 1;
+
+/// Whether the process with this environment runs on Kubernetes.
+pub fn is_in_pod(env: &Environment) -> bool {
+    env.contains_key("KUBERNETES_SERVICE_HOST")
+}

@@ -52,13 +52,25 @@ pub fn start_time(time: jiff::Timestamp) -> String {
 }
 
 /// A job in a scheduler's queue.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct QueuedJob {
     pub id: String,
     /// Several clusters may share a home, and each has a job of this id.
     pub cluster: Option<String>,
     /// A host whose own cluster that is.
     pub asked_from: Option<String>,
+    /// Such a job shares no file system with its submitter, whose run directory is a mirror.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesPlace>,
+}
+
+/// Where `kubectl` has created a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct KubernetesPlace {
+    /// A `kubectl` inside a pod has neither a context nor a server.
+    pub context: Option<String>,
+    pub server: Option<String>,
+    pub namespace: Option<String>,
 }
 
 /// What a scheduler says of a job that has not started, or that waits again.
@@ -66,6 +78,9 @@ pub struct QueuedJob {
 pub struct Waiting {
     pub reason: Option<String>,
     pub expected_start: Option<jiff::Timestamp>,
+    /// What keeps it from starting, where waiting alone may not help.
+    #[serde(skip)]
+    pub cause: Option<Box<crate::Cause>>,
 }
 
 /// The state of a Git work tree.

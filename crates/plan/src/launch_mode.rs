@@ -52,8 +52,10 @@ pub struct JoinSettings {
     pub job_key: String,
     /// The store shares the coordinator's address and port, as the user gave them.
     pub store_at_endpoint: bool,
-    /// The nodes in order, where a scheduler has named them for a step of one task each.
-    pub step_nodes: Vec<String>,
+    /// The nodes in order, where a scheduler has named them.
+    pub named_nodes: Vec<String>,
+    /// Each launcher is a task of a Slurm step.
+    pub is_in_step: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +93,7 @@ impl LaunchMode {
         match self {
             Self::Local => false,
             Self::Join(join_settings) => {
-                join_settings.claim == RankRequest::ByName || !join_settings.step_nodes.is_empty()
+                join_settings.claim == RankRequest::ByName || !join_settings.named_nodes.is_empty()
             }
             Self::Allocated { .. } | Self::Ssh { .. } => true,
         }
@@ -114,6 +116,14 @@ impl LaunchMode {
         }
     }
 
+    /// The nodes in order, where they are known before they join.
+    pub fn node_names(&self) -> Vec<String> {
+        match self {
+            Self::Join(join) => join.named_nodes.clone(),
+            mode => mode.nodes().iter().map(|node| node.name.clone()).collect(),
+        }
+    }
+
     /// How many nodes a group wants that should find them itself, where nothing leads to any other.
     pub fn nodes_lacking(&self, group: &GroupSpec) -> Option<u32> {
         let rendezvous = &group.rendezvous;
@@ -126,7 +136,7 @@ impl LaunchMode {
         (group.behaviour.finds_nodes
             && !is_told
             && join.address.is_loopback()
-            && join.step_nodes.is_empty())
+            && join.named_nodes.is_empty())
         .then_some(max)
     }
 
@@ -164,7 +174,7 @@ impl LaunchMode {
     pub fn has_agent_step(&self) -> bool {
         match self {
             Self::Allocated { .. } => true,
-            Self::Join(join_settings) => !join_settings.step_nodes.is_empty(),
+            Self::Join(join_settings) => join_settings.is_in_step,
             Self::Local | Self::Ssh { .. } => false,
         }
     }
@@ -296,7 +306,8 @@ pub fn join_settings(
         size,
         job_key: rendezvous.id.clone().unwrap_or("none".into()),
         store_at_endpoint: true,
-        step_nodes: Vec::new(),
+        named_nodes: Vec::new(),
+        is_in_step: false,
     }
 }
 

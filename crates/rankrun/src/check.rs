@@ -24,9 +24,9 @@ fn idle_gpus(draft: &JobDraft, env: &Environment) -> Option<String> {
     let group: &GroupSpec = job
         .groups
         .first()
-        .filter(|group| !job.slurm.is_empty() && group.role.is_none())?;
+        .filter(|group| (!job.slurm.is_empty() || job.has_kubernetes()) && group.role.is_none())?;
     // One process of these launchers drives all of a node's GPUs.
-    let gpus = rankrun_scheduler::scheduler(env)
+    let gpus = rankrun_scheduler::scheduler_for(&job, env)
         .assume(&job)
         .gpus_per_node
         .filter(|_| !matches!(group.launcher, Launcher::Jax | Launcher::PerNode))?;
@@ -60,7 +60,7 @@ pub fn roles_fit(draft: &JobDraft, env: &Environment) -> anyhow::Result<()> {
         rankrun_plan::roles::nodes_needed(&launch.job.groups).0,
         launch.job.hosts.len() as u32,
     );
-    let assumed = rankrun_scheduler::scheduler(env).assume(&launch.job);
+    let assumed = rankrun_scheduler::scheduler_for(&launch.job, env).assume(&launch.job);
     launch.assume_nodes(
         assumed
             .nodes
@@ -88,6 +88,7 @@ pub fn missing_script(draft: &JobDraft) -> Option<PathBuf> {
         .filter(|word| word.fields().next().is_none())?;
     let may_appear = !job.hosts.is_empty()
         || group.container.is_some()
+        || group.kubernetes.is_some()
         || !group.hooks.once.is_empty()
         || !group.hooks.before.is_empty();
     let path = job.workdir.join(text::to_path(&word.to_string()));

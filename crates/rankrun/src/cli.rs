@@ -56,7 +56,7 @@ enum Command {
     /// Find the usual mistakes in a job file, and exit with 2 if there are any
     #[command(override_usage = "rankrun check JOB.yaml [KEY=VALUE]... [FLAGS]")]
     Check,
-    /// Hand a job to Slurm; any long option of sbatch may be among its flags
+    /// Hand a job to Slurm or Kubernetes; any long option of sbatch may be among its flags
     #[command(
         override_usage = "rankrun submit JOB.yaml|RUN [KEY=VALUE]... [FLAGS] [SBATCH OPTIONS] [-- ARGS]\n       rankrun submit [FLAGS] [SBATCH OPTIONS] SCRIPT.py [ARGS]..."
     )]
@@ -119,6 +119,8 @@ enum Command {
     RunHanded { path: String },
     #[command(hide = true)]
     PrepareNode { folders: Vec<PathBuf> },
+    #[command(hide = true, subcommand)]
+    InPod(commands::in_pod::Command),
 }
 
 /// The first release ran a script of such a name, so these commands yield to one.
@@ -336,6 +338,7 @@ fn run(words: &[String]) -> Result<u8> {
             let (launch, parent) = rankrun_scheduler::slurm::take_over_in_own_step(&name)?;
             rankrun_coordinator::launch(launch, VIEW, Some(parent))
         }
+        Command::InPod(command) => commands::in_pod::run(command, env),
         Command::RunHanded { path } => match crate::run::run_handed(&path, env, VIEW)? {},
         Command::PrepareNode { folders } => crate::run::prepare_node(&folders, &env).map(|()| 0),
         Command::Run | Command::Plan | Command::Check | Command::Submit => {

@@ -107,6 +107,8 @@ impl CommandLine {
             bail!("--json is for `rankrun plan`; a run leaves its outcome in summary.json");
         } else if starts_here && (flags.has("dry-run") || flags.has("follow")) {
             bail!("--dry-run and --follow are for `rankrun submit`; `rankrun plan` shows a launch");
+        } else if starts_here && flags.has("scheduler") {
+            bail!("--scheduler is for `rankrun submit`, `check` and `plan`");
         } else if !self.has_file && flags.has("sweep") {
             bail!(
                 "--sweep needs a job file, whose ${{NAME}} takes each value; `rankrun init` writes one"
@@ -167,6 +169,9 @@ impl CommandLine {
             (vec![self.script_job(&env, nearest_command)?], None)
         };
         debug_log::mask(jobs[0].draft.finish().masker(&env));
+        for job in &mut jobs {
+            crate::submit::choose_scheduler(flags, &mut job.draft, action == Action::Submit)?;
+        }
         if matches!(action, Action::Check | Action::Submit) {
             jobs.iter()
                 .try_for_each(|job| check::roles_fit(&job.draft, &env))?;
@@ -198,9 +203,13 @@ impl CommandLine {
         match action {
             Action::Check => conclude_check(&warnings, flags),
             Action::Plan => commands::plan::run(flags, jobs, env),
-            Action::Submit => {
-                commands::submit::run(flags, Submitter::new(flags, &env)?, jobs, limit, &env)
-            }
+            Action::Submit => commands::submit::run(
+                flags,
+                Submitter::new(flags, &jobs[0].draft.finish(), &env)?,
+                jobs,
+                limit,
+                &env,
+            ),
             Action::Script | Action::Run => {
                 await_earlier_runs(flags, &env)?;
                 if is_sweep {

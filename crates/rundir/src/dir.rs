@@ -2,6 +2,7 @@
 
 use crate::Logs;
 use crate::error::{Error, Result};
+use crate::mirror::Contact;
 use crate::stored::StoredJob;
 use rankrun_model::spec::ProcCount;
 use rankrun_model::{Attempt, Event, EventKind, FORMAT, Member, Summary};
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 pub(crate) const EVENTS: &str = "events.jsonl";
-const SUMMARY: &str = "summary.json";
+pub(crate) const SUMMARY: &str = "summary.json";
 /// The files that hold an environment or code, and so are the owner's alone.
 const PRIVATE: [&str; 4] = ["job.json", "env.txt", "plans/", "code/"];
 /// The coordinator touches `events.jsonl` this often, for readers on other hosts.
@@ -158,7 +159,10 @@ impl RunDir {
 
     /// Whether a launcher holds its lock, which some file systems show only on its own host.
     pub fn is_locked(&self) -> bool {
-        self.ask_lock().unwrap_or(false)
+        self.of_whole_job().contact().map_or_else(
+            || self.ask_lock().unwrap_or(false),
+            |contact| contact == Contact::Live,
+        )
     }
 
     fn ask_lock(&self) -> io::Result<bool> {
@@ -178,6 +182,7 @@ impl RunDir {
             .is_some_and(|at| at.elapsed().unwrap_or_default() < SILENCE);
         let running = match self.ask_lock() {
             _ if self.0.join(SUMMARY).exists() => false,
+            _ if let Some(contact) = self.of_whole_job().contact() => contact != Contact::Over,
             Ok(held)
                 if held != is_fresh && self.coordinator_host().as_deref() == Some(this_host) =>
             {

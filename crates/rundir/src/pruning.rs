@@ -17,8 +17,17 @@ const OWN_FILES: [&str; 8] = [
     "report.html",
     "summary.json",
 ];
-const OWN_FOLDERS: [&str; 9] = [
-    "ray", "code", "debug", "dumps", "plans", "requests", "logs", "monitor", "steps",
+const OWN_FOLDERS: [&str; 10] = [
+    crate::mirror::FOLDER,
+    "ray",
+    "code",
+    "debug",
+    "dumps",
+    "plans",
+    "requests",
+    "logs",
+    "monitor",
+    "steps",
 ];
 
 impl RunDir {

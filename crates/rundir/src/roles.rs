@@ -21,6 +21,19 @@ impl RunDir {
         Self::at(self.path().join(FOLDER).join(name))
     }
 
+    /// For a role's record, that of its job.
+    pub fn of_whole_job(&self) -> Self {
+        let folder = self
+            .path()
+            .parent()
+            .filter(|folder| folder.ends_with(FOLDER));
+        folder
+            .and_then(|folder| folder.parent())
+            .map(Self::at)
+            .filter(Self::is_known)
+            .unwrap_or(self.clone())
+    }
+
     /// In the order of the job file. `job` is this run's.
     pub fn roles_of(&self, job: &JobDraft) -> Vec<RoleDir> {
         if job.roles.is_empty() {

@@ -28,6 +28,9 @@ fn variable(env: &Environment, name: &str) -> Option<PathBuf> {
 }
 
 pub(crate) fn state_root(env: &Environment) -> Option<PathBuf> {
+    if let Some(own) = variable(env, "RANKRUN_STATE") {
+        return Some(own.join("runs"));
+    }
     let state = variable(env, "XDG_STATE_HOME").filter(|path| path.is_absolute());
     Some(
         state
@@ -95,12 +98,20 @@ pub fn create(
     asked: impl FnOnce(&RunInfo) -> Option<PathBuf>,
 ) -> Result<NewRun> {
     let started = Timestamp::now();
-    let mut info = RunInfo {
+    let info = RunInfo {
         id: id.unwrap_or_else(|| new_id(started)),
         uuid: new_uuid(),
         dir: PathBuf::new(),
         started,
     };
+    create_for(env, info, asked)
+}
+
+pub(crate) fn create_for(
+    env: &Environment,
+    mut info: RunInfo,
+    asked: impl FnOnce(&RunInfo) -> Option<PathBuf>,
+) -> Result<NewRun> {
     let mut retention = Retention::Plain;
     let mut warning = None;
     let chosen = asked(&info);

@@ -65,7 +65,11 @@ fn decisive(job: &JobSpec, group: &GroupSpec) -> serde_json::Value {
         .collect();
     let hooks = [&group.hooks.once, &group.hooks.before]
         .map(|hooks| Vec::from_iter(hooks.iter().map(|hook| &hook.run)));
-    let image = group.container.as_ref().map(|container| &container.image);
+    let image = group
+        .kubernetes
+        .as_ref()
+        .map(|pods| &pods.image)
+        .or(group.container.as_ref().map(|container| &container.image));
     let workdir = rankrun_text::from_os(&job.workdir);
     serde_json::json!([
         job.name,

@@ -27,6 +27,8 @@ pub struct Launch {
     pub gpu_claims: Vec<Vec<GpuClaims>>,
     /// The roles need so many nodes and have none, so they can be planned but not run.
     pub assumed_nodes: Option<u32>,
+    /// Where others start the launchers of a job with roles: the group whose agent this one is.
+    pub own_group: Option<GroupId>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,8 +56,10 @@ impl Launch {
     /// The group whose agent runs in the launcher's own process. A process is the subreaper of one
     /// group at most, so in a job with roles each has agents of its own.
     pub fn hosted_group(&self) -> Option<GroupLaunch<'_>> {
-        self.groups()
-            .find(|group| group.spec.role.is_none() && group.mode.nodes().is_empty())
+        self.groups().find(|group| {
+            Some(group.id) == self.own_group
+                || group.spec.role.is_none() && group.mode.nodes().is_empty()
+        })
     }
 
     /// Whether the run may use this one of the hosts or of the allocated nodes.
@@ -70,7 +74,21 @@ pub struct ScheduledJob {
     pub scheduler: &'static str,
     /// It stays the same when the job is requeued.
     pub id: String,
+    /// Where it `replaces_launchers`, how often this one has been replaced.
     pub requeues: u32,
+    /// It starts a launcher on each node and replaces those that fail, but answers no query from them.
+    pub replaces_launchers: bool,
+}
+
+/// On what terms a launcher leaves its job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    /// The outcome is its own verdict.
+    Decided,
+    /// The coordinator has ended the job, and has recorded the outcome.
+    Told,
+    /// The job may go on with another launcher in its place.
+    Replaceable,
 }
 
 pub type Answer<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
@@ -166,6 +184,11 @@ pub trait Allocation {
         _bad_hosts: &'a [String],
     ) -> Answer<'a, Result<(), Error>> {
         Box::pin(async { Ok(()) })
+    }
+
+    /// What the launcher exits with, where the job's own status is `code`.
+    fn exit_status(&self, code: u8, _: Departure) -> u8 {
+        code
     }
 
     /// For a bug report: file names, each with the command that gives its content.

@@ -1,10 +1,11 @@
-//! Where a job's nodes come from: one folder each for the local machine, ssh and Slurm.
+//! Where a job's nodes come from: one folder each for the local machine, ssh, Slurm and Kubernetes.
 //!
 //! A [`Scheduler`] is a queue that takes jobs. An [`Allocation`] is the nodes of a job that is running.
 
 mod agents;
 pub mod container;
 mod error;
+pub mod kubernetes;
 mod launch;
 mod local;
 pub mod mpi;
@@ -16,20 +17,39 @@ mod ssh;
 
 pub use agents::{AgentSetup, AgentStarter};
 pub use error::Error;
-pub use launch::{Allocation, Answer, GroupLaunch, Launch, ScheduledJob};
+pub use launch::{Allocation, Answer, Departure, GroupLaunch, Launch, ScheduledJob};
 pub use queue::{
-    AssumedAllocation, BatchJob, BatchSweep, JobStatus, QueueState, Scheduler, Submitted,
+    AssumedAllocation, BatchJob, BatchSweep, JobStatus, QueueState, RemoteRecords, Scheduler,
+    Submitted,
 };
 pub use ssh::command_on;
 
 use rankrun_model::spec::{GroupSpec, JobSpec};
-use rankrun_model::{Environment, RunState};
+use rankrun_model::{Environment, QueuedJob, RunState};
 use rankrun_plan::LaunchMode;
 use std::rc::Rc;
 
-/// The queue that `rankrun submit` uses.
-pub fn scheduler(env: &Environment) -> Box<dyn Scheduler> {
+/// The queue of a job that names none.
+pub fn default_scheduler(env: &Environment) -> Box<dyn Scheduler> {
     Box::new(slurm::Slurm::new(env))
+}
+
+/// The queue that `rankrun submit` hands this job to.
+pub fn scheduler_for(job: &JobSpec, env: &Environment) -> Box<dyn Scheduler> {
+    if job.has_kubernetes() && job.slurm.is_empty() {
+        Box::new(kubernetes::Kubernetes::new(env))
+    } else {
+        default_scheduler(env)
+    }
+}
+
+/// The queue that has taken this job.
+pub fn scheduler_of(job: &QueuedJob, env: &Environment) -> Box<dyn Scheduler> {
+    if job.kubernetes.is_some() {
+        Box::new(kubernetes::Kubernetes::new(env))
+    } else {
+        default_scheduler(env)
+    }
 }
 
 /// The allocation that a process with this environment is in. Outside any, it is this machine.
@@ -51,22 +71,26 @@ impl Launch {
             modes: Vec::new(),
             gpu_claims: Vec::new(),
             assumed_nodes: None,
+            own_group: None,
         }
     }
 
     /// Decides how the agents of each group come to run.
     pub fn new(job: JobSpec, state: RunState, env: Environment) -> Result<Self, Error> {
-        let mut launch = Self::unplaced(job, state, env);
-        if launch.job.has_roles() {
-            return launch.place_roles().map(|()| launch);
+        Self::unplaced(job, state, env).placed()
+    }
+
+    pub(crate) fn placed(mut self) -> Result<Self, Error> {
+        if self.job.has_roles() {
+            return self.place_roles().map(|()| self);
         }
-        launch.modes = launch
+        self.modes = self
             .job
             .groups
             .iter()
-            .map(|group| launch.mode_of(group))
+            .map(|group| self.mode_of(group))
             .collect::<Result<_, _>>()?;
-        Ok(launch)
+        Ok(self)
     }
 
     fn mode_of(&self, group: &GroupSpec) -> Result<LaunchMode, Error> {

@@ -2,12 +2,13 @@
 
 use crate::error::Error;
 use rankrun_model::spec::{JobSpec, SlurmOption};
-use rankrun_model::{Environment, QueuedJob, Waiting};
+use rankrun_model::{Environment, QueuedJob, RunId, Summary, Waiting};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub struct BatchJob<'a> {
+    pub id: &'a RunId,
     /// Without its secrets.
     pub job: &'a JobSpec,
     /// The job as it is stored, which `rankrun run -` reads.
@@ -75,7 +76,7 @@ pub struct AssumedAllocation {
     pub gpus_per_node: Option<u32>,
 }
 
-pub trait Scheduler: Send {
+pub trait Scheduler: Send + Sync {
     /// The text that [`Self::submit`] would hand over.
     fn script(&self, job: &BatchJob) -> Result<String, Error>;
 
@@ -96,21 +97,51 @@ pub trait Scheduler: Send {
     fn states(&self, jobs: &[QueuedJob], user: u32) -> HashMap<QueuedJob, QueueState>;
 
     /// `None` if it does not answer, or has forgotten the job.
-    fn status(&self, job_id: &str, timeout: Duration) -> Option<JobStatus>;
+    fn status(&self, _job_id: &str, _timeout: Duration) -> Option<JobStatus> {
+        None
+    }
 
     fn cancel(&self, jobs: &[QueuedJob]) -> Result<(), Error>;
 
-    /// The command that runs `words` once on each of these nodes of a running job. `None` if the job does not hold them.
-    fn command_in(
+    /// The commands that together run `words` once on each of these nodes of a running job. `None` if the job does not hold them.
+    fn commands_in(
         &self,
-        job_id: &str,
+        job: &QueuedJob,
         nodes: &[String],
         words: &[String],
         on_terminal: bool,
-    ) -> Option<std::process::Command>;
+    ) -> Option<Vec<std::process::Command>>;
+
+    /// Only where its jobs share no file system with their submitter.
+    fn remote_records(&self) -> Option<&dyn RemoteRecords> {
+        None
+    }
 
     fn assume(&self, job: &JobSpec) -> AssumedAllocation;
 
     /// A partition that suits a first job, with its GPUs on each node.
-    fn suggest_partition(&self) -> Option<(String, u32)>;
+    fn suggest_partition(&self) -> Option<(String, u32)> {
+        None
+    }
+}
+
+/// Reaches the run directory of a job on its own nodes. It goes by what [`Scheduler::states`] has last seen.
+pub trait RemoteRecords: Sync {
+    /// Runs rankrun with `words` beside the job's coordinator, and gives its output. `None` if the coordinator's node does not run.
+    fn run_beside_coordinator(
+        &self,
+        job: &QueuedJob,
+        words: &[&str],
+        input: &str,
+        timeout: Duration,
+    ) -> Option<Result<Vec<u8>, Error>>;
+
+    /// The names of the coordinator's nodes that have ended, the oldest first.
+    fn ended_nodes(&self, job: &QueuedJob) -> Vec<String>;
+
+    /// The export of the run directory that such a node has left. It is empty if there is none.
+    fn last_export(&self, job: &QueuedJob, node: &str) -> Result<Vec<u8>, Error>;
+
+    /// The outcome of a job that has ended. `recorded` is its run's own, which the scheduler may know more about.
+    fn outcome(&self, job: &QueuedJob, recorded: Option<Summary>) -> Summary;
 }

@@ -2,29 +2,42 @@
 
 use crate::error::Error;
 use crate::launch::Launch;
-use rankrun_model::spec::{GroupSpec, Host, NodeCount};
-use rankrun_plan::LaunchMode;
+use rankrun_model::spec::{GroupSpec, NodeCount};
 use rankrun_plan::roles::{RoleNodes, gpus, lay_out, nodes_needed};
+use rankrun_plan::{JoinSettings, LaunchMode, RankRequest};
 
 /// `all` narrowed to one group's nodes, followed by its spares.
 fn narrowed(all: &LaunchMode, own: &RoleNodes) -> LaunchMode {
-    let pick = |nodes: &[Host]| {
+    fn pick<T: Clone>(nodes: &[T], own: &RoleNodes) -> Vec<T> {
         own.members
             .iter()
             .chain(&own.spares)
             .map(|at| nodes[*at as usize].clone())
             .collect()
-    };
+    }
     match all {
         LaunchMode::Allocated { nodes, .. } => LaunchMode::Allocated {
-            nodes: pick(nodes),
+            nodes: pick(nodes, own),
             size: own.size,
         },
         LaunchMode::Ssh { nodes, .. } => LaunchMode::Ssh {
-            nodes: pick(nodes),
+            nodes: pick(nodes, own),
             size: own.size,
         },
-        LaunchMode::Local | LaunchMode::Join(_) => all.clone(),
+        LaunchMode::Join(join) => {
+            let position = own
+                .members
+                .iter()
+                .chain(&own.spares)
+                .position(|at| Some(*at) == join.claim.position());
+            LaunchMode::Join(JoinSettings {
+                claim: position.map_or(RankRequest::ByName, |at| RankRequest::NodeRank(at as u32)),
+                size: own.size,
+                named_nodes: pick(&join.named_nodes, own),
+                ..join.clone()
+            })
+        }
+        LaunchMode::Local => all.clone(),
     }
 }
 
@@ -37,9 +50,16 @@ impl Launch {
             };
             greedy.restart.spares = 0;
             match self.mode_of(&greedy)? {
-                LaunchMode::Join(_) => Err(Error::usage(
-                    "a job with roles is started once, not on each node: leave out srun, and use an allocation or --hosts",
-                )),
+                LaunchMode::Join(_)
+                    if self
+                        .allocation
+                        .job()
+                        .is_none_or(|job| !job.replaces_launchers) =>
+                {
+                    Err(Error::usage(
+                        "a job with roles is started once, not on each node: leave out srun, and use an allocation or --hosts",
+                    ))
+                }
                 mode => Ok(mode),
             }
         };
@@ -71,7 +91,7 @@ impl Launch {
     fn divide(&mut self, offered: &[LaunchMode], provider: &'static str) -> Result<(), Error> {
         let layout = lay_out(
             &self.job.groups,
-            offered[0].nodes().len().max(1) as u32,
+            offered[0].node_names().len().max(1) as u32,
             provider,
         )?;
         self.modes = offered

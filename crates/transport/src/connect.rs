@@ -4,6 +4,7 @@ use crate::secure::Secure;
 use crate::{HandshakeError, Purpose, Secret, Welcome};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -84,10 +85,31 @@ pub async fn connect_to(
 /// The way back to a coordinator that has been reached before.
 #[derive(Clone)]
 pub struct Redial {
+    /// Its clones share it, so that all follow to a new coordinator.
+    target: Arc<Mutex<Target>>,
+    secret: Secret,
+    /// The job's name and port, at which a launcher may take the coordinator's place.
+    endpoint: Option<(String, u16)>,
+}
+
+#[derive(Clone)]
+struct Target {
     /// In the order in which they are tried.
     addresses: Vec<SocketAddr>,
-    secret: Secret,
     coordinator: u64,
+}
+
+impl Target {
+    fn of(Connection { secure, welcome }: &Connection) -> io::Result<Self> {
+        let first = secure.stream.peer_addr()?;
+        let later = welcome
+            .later_port
+            .map(|port| SocketAddr::new(first.ip(), port));
+        Ok(Self {
+            addresses: later.into_iter().chain([first]).collect(),
+            coordinator: welcome.coordinator,
+        })
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -98,22 +120,66 @@ pub enum RedialError {
 }
 
 impl Redial {
-    pub fn new(Connection { secure, welcome }: &Connection, secret: Secret) -> io::Result<Self> {
-        let first = secure.stream.peer_addr()?;
-        let later = welcome
-            .later_port
-            .map(|port| SocketAddr::new(first.ip(), port));
+    /// `name` is the one under which the coordinator was found, where others start it.
+    pub fn new(connection: &Connection, secret: Secret, name: Option<String>) -> io::Result<Self> {
+        let port = connection.secure.stream.peer_addr()?.port();
         Ok(Self {
-            addresses: later.into_iter().chain([first]).collect(),
+            target: Arc::new(Mutex::new(Target::of(connection)?)),
             secret,
-            coordinator: welcome.coordinator,
+            endpoint: name.map(|name| (name, port)),
         })
     }
 
+    fn target(&self) -> MutexGuard<'_, Target> {
+        self.target.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// It changes when [`Self::follow`] has found another.
+    pub fn coordinator(&self) -> u64 {
+        self.target().coordinator
+    }
+
+    /// Whichever coordinator with the job's secret has the job's name and port now.
+    async fn connect_by_name(&self) -> Option<Secure> {
+        let (name, port) = self.endpoint.as_ref()?;
+        for ip in rankrun_sys::network::resolve(name).await {
+            if let Ok(connection) =
+                connect_to((ip, *port).into(), self.secret.clone(), Purpose::Messages).await
+            {
+                *self.target() = Target::of(&connection).ok()?;
+                return Some(connection.secure);
+            }
+        }
+        None
+    }
+
+    /// As [`Self::connect`] for messages, but the coordinator's replacement will do too.
+    pub async fn follow(self) -> Result<Secure, RedialError> {
+        let mut known = std::pin::pin!(self.clone().connect(Purpose::Messages));
+        let mut named = std::pin::pin!(self.connect_by_name());
+        // Either may take long: an address that has gone is silent, and so may a name server be.
+        tokio::select! {
+            found = &mut named => match found {
+                Some(secure) => Ok(secure),
+                None => known.await,
+            },
+            found = &mut known => match found {
+                Ok(secure) => Ok(secure),
+                Err(failure) => named.await.ok_or(failure),
+            },
+        }
+    }
+
     pub async fn connect(self, purpose: Purpose) -> Result<Secure, RedialError> {
-        let mut failure = RedialError::Gone;
-        for address in &self.addresses {
-            match self.connect_at(*address, purpose).await {
+        let (
+            mut failure,
+            Target {
+                addresses,
+                coordinator,
+            },
+        ) = (RedialError::Gone, self.target().clone());
+        for address in addresses {
+            match self.connect_at(address, coordinator, purpose).await {
                 Err(RedialError::Gone) => {}
                 Err(RedialError::NoAnswer) => failure = RedialError::NoAnswer,
                 connected => return connected,
@@ -125,13 +191,14 @@ impl Redial {
     async fn connect_at(
         &self,
         address: SocketAddr,
+        coordinator: u64,
         purpose: Purpose,
     ) -> Result<Secure, RedialError> {
         match connect_to(address, self.secret.clone(), purpose)
             .await
             .inspect_err(|error| tracing::debug!(%error, "cannot connect again"))
         {
-            Ok(connection) if connection.welcome.coordinator == self.coordinator => {
+            Ok(connection) if connection.welcome.coordinator == coordinator => {
                 Ok(connection.secure)
             }
             Err(ConnectError::Unreachable(_)) => Err(RedialError::NoAnswer),

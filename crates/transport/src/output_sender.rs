@@ -68,6 +68,8 @@ pub struct OutputSender {
     /// Not encrypted, since each connection has its own keys.
     unacknowledged: VecDeque<Vec<u8>>,
     acknowledged: u64,
+    /// The one that has counted `acknowledged`.
+    coordinator: u64,
     /// The start of an answer from the coordinator.
     partial: Vec<u8>,
 }
@@ -92,6 +94,7 @@ impl OutputSender {
         };
         let sender = Self {
             current: current.clone(),
+            coordinator: redial.coordinator(),
             redial,
             purpose,
             runtime,
@@ -164,6 +167,11 @@ impl OutputSender {
         tracing::debug!(%error, "the output connection has ended");
         loop {
             self.stream()?;
+            if std::mem::replace(&mut self.coordinator, self.redial.coordinator())
+                != self.coordinator
+            {
+                self.acknowledged = 0;
+            }
             let dialled = self.runtime.block_on(async {
 tokio::select! {
     dialled = self.redial.clone().connect(self.purpose) => dialled?.detach().or(Err(RedialError::NoAnswer)),

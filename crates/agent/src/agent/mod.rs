@@ -48,7 +48,7 @@ pub struct Uplink {
 #[expect(clippy::large_enum_variant, reason = "nearly all are messages")]
 pub enum Outgoing {
     Message(Envelope<ToCoordinator>),
-    Reconnect,
+    Reconnect { follows: bool },
 }
 
 /// What this thread's own tasks have finished.
@@ -97,7 +97,9 @@ async fn supervise(
         while let Some(command) = supervisor.poll_command() {
             match command {
                 Command::Send(envelope) => drop(uplink.send(Outgoing::Message(envelope))),
-                Command::Reconnect => drop(uplink.send(Outgoing::Reconnect)),
+                Command::Reconnect { follows } => {
+                    drop(uplink.send(Outgoing::Reconnect { follows }))
+                }
                 Command::Sweep {
                     grace: Duration::ZERO,
                 } => {
@@ -302,7 +304,7 @@ impl Agent {
     async fn carry_out(&mut self, command: Command) -> Option<AgentExit> {
         let context = Rc::clone(&self.context);
         match command {
-            Command::Send(_) | Command::Reconnect => {}
+            Command::Send(_) | Command::Reconnect { .. } => {}
             Command::Welcomed(run) => {
                 rankrun_output::debug_log::keep_in(&run.dir);
                 self.run = Some(run);

@@ -4,8 +4,8 @@ use super::problems::Problem;
 use super::reader::settings;
 use super::section::{Section, keys};
 use super::sections::{
-    bind, checkpoints, checks, cluster, command, environment, faults, folders, hooks, metrics,
-    output, role, setup,
+    bind, checkpoints, checks, cluster, command, environment, faults, folders, hooks, kubernetes,
+    metrics, output, role, setup,
 };
 use super::shape::{self, Field, SWITCH, Shape, Shape::*};
 use crate::values::{module_list, set};
@@ -69,6 +69,8 @@ pub const KEYS: Section<JobDraft> = keys! { |reader, node, draft|
     "golden": metrics::GOLDEN.shape(), "Compares the run's scalars with golden values" => set(&mut draft.group.golden, metrics::golden(reader, node));
     "slurm": cluster::OPTIONS, "Any long option of sbatch" => cluster::slurm(reader, node, &mut draft.job.slurm);
     "srun": cluster::OPTIONS, "Any long option of srun" => cluster::srun(reader, node, &mut draft.group.srun);
+    "kubernetes": kubernetes::KUBERNETES.shape(), "The pods, where the job is submitted to Kubernetes"
+        => kubernetes::KUBERNETES.read(reader, node, draft.group.kubernetes.get_or_insert_default());
     // They are read after the others, which are their defaults.
     "roles": Named(&Defined("role")), "Several programs that run as one job" => {};
 };

@@ -8,7 +8,8 @@ use rankrun_model::spec::{GroupSpec, JobDraft, Launcher, Program, SetupAction, T
 use rankrun_text::{self as text, name_length};
 
 /// Keys that hold shell text, a regular expression or prose, or that have been applied already.
-const NOT_VALUES: [&str; 10] = [
+const NOT_VALUES: [&str; 11] = [
+    "pod",
     "roles",
     "log",
     "hooks",
@@ -293,6 +294,7 @@ fn missing_script(words: &[String], JobDraft { job, group, .. }: &JobDraft) -> O
     let path = job.workdir.join(text::to_path(script));
     let is_missing = is_path
         && group.container.is_none()
+        && group.kubernetes.is_none()
         && group.command.words[at].fields().next().is_none()
         && !may_appear
         && !path.exists();

@@ -37,7 +37,7 @@ pub use sweep::{Sweep, sweep};
 use crate::yaml::{Node, Place, Value};
 use rankrun_model::Environment;
 use rankrun_model::secrets::Masker;
-use rankrun_model::spec::{Forward, JobDraft, JobSpec, Launcher, paths};
+use rankrun_model::spec::{Forward, GroupSpec, JobDraft, JobSpec, Launcher, Stop, paths};
 use reader::Reader;
 use sources::Sources;
 
@@ -68,6 +68,10 @@ pub fn load(file: &Path, request: &Request) -> Result<JobDraft, Problems> {
     let mut draft = build(
         JobDraft {
             job,
+            group: GroupSpec {
+                stop: Stop::default_in(request.env),
+                ..GroupSpec::default()
+            },
             ..JobDraft::default()
         },
         Some(&from_os(file)),

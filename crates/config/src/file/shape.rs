@@ -18,6 +18,8 @@ pub enum Shape {
     Fields(&'static [Field]),
     /// A map whose keys the user chooses.
     Named(&'static Shape),
+    /// A map of any content, which another program checks.
+    Open,
     /// The first of these that is of the value's kind: scalar, list or map.
     Either(&'static [Shape]),
     /// Checked elsewhere. The schema refers to this definition.
@@ -67,7 +69,7 @@ impl Shape {
             (Self::Words | Self::Defined(_), _)
             | (Self::Text | Self::Suggest(_), Value::Scalar { .. } | Value::Filled(_))
             | (Self::List(_), Value::List(_))
-            | (Self::Fields(_) | Self::Named(_), Value::Map(_)) => true,
+            | (Self::Fields(_) | Self::Named(_) | Self::Open, Value::Map(_)) => true,
             (Self::Either(shapes), _) => shapes.iter().any(|shape| shape.admits(value)),
             _ => false,
         }
@@ -78,7 +80,7 @@ impl Shape {
             Self::Text | Self::Suggest(_) | Self::Defined(_) => "a single value".into(),
             Self::Words | Self::List(_) => "a list".into(),
             Self::Fields(fields) => format!("a map of {}", names(fields)),
-            Self::Named(_) => "a map".into(),
+            Self::Named(_) | Self::Open => "a map".into(),
             Self::Either(shapes) => {
                 let each: Vec<_> = shapes.iter().map(Self::wanted).collect();
                 each.join(" or ")
@@ -113,6 +115,7 @@ impl Shape {
         match self {
             Self::Text | Self::Suggest(_) | Self::Defined(_) => {}
             Self::Words => WORDS.check(node, path, problems),
+            Self::Open => check_repeats_within(node, problems),
             Self::List(shape) => {
                 for item in node.items() {
                     shape.check(item, &format!("an item of {path}"), problems);
@@ -141,6 +144,7 @@ impl Shape {
             Self::Words => Self::Defined("words").schema(),
             Self::List(shape) => json!({"type": ["array", "null"], "items": shape.schema()}),
             Self::Fields(fields) => fields_schema(fields),
+            Self::Open => json!({"type": ["object", "null"]}),
             Self::Named(shape) => {
                 json!({"type": ["object", "null"], "additionalProperties": shape.schema()})
             }
@@ -168,7 +172,7 @@ impl Shape {
             Self::Named(shape) => shape.describe(&format!("{prefix}NAME."), rows),
             Self::List(shape) => shape.describe(prefix, rows),
             Self::Either(shapes) => shapes.iter().for_each(|shape| shape.describe(prefix, rows)),
-            Self::Text | Self::Suggest(_) | Self::Words | Self::Defined(_) => {}
+            Self::Text | Self::Suggest(_) | Self::Words | Self::Open | Self::Defined(_) => {}
         }
     }
 
@@ -178,7 +182,7 @@ impl Shape {
             Self::Suggest(values) => format!("`{}`", values.join("`, `")),
             Self::Words => "one word or a list".into(),
             Self::List(_) => "a list".into(),
-            Self::Fields(_) | Self::Named(_) => "a map".into(),
+            Self::Fields(_) | Self::Named(_) | Self::Open => "a map".into(),
             Self::Either(shapes) => shapes
                 .iter()
                 .map(Self::kind)
@@ -231,6 +235,19 @@ pub fn check_fields(fields: &[Field], node: &Node, path: &str, problems: &mut Ve
             None => format!("unknown key `{full}`; the keys are {}", names(fields)),
         };
         problems.push(Problem::new(&entry.place, why));
+    }
+}
+
+fn check_repeats_within(node: &Node, problems: &mut Vec<Problem>) {
+    check_repeats(node, problems);
+    match &node.value {
+        Value::List(items) => items
+            .iter()
+            .for_each(|item| check_repeats_within(item, problems)),
+        Value::Map(entries) => entries
+            .iter()
+            .for_each(|entry| check_repeats_within(&entry.node, problems)),
+        Value::Scalar { .. } | Value::Filled(_) => {}
     }
 }
 

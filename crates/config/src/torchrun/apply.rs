@@ -17,6 +17,7 @@ use std::time::Duration;
 pub fn job(flags: &Flags, env: &Environment, cwd: &Path) -> Result<JobDraft, UsageError> {
     let group = GroupSpec {
         command: command(flags)?,
+        stop: rankrun_model::spec::Stop::default_in(env),
 
         ..GroupSpec::default()
     };

@@ -1,6 +1,7 @@
 //! The job's decisions: it routes each connection to its group, and settles what concerns them all.
 
 mod allocation;
+mod continuation;
 mod roles;
 mod sessions;
 mod time_limit;
@@ -9,11 +10,11 @@ pub use time_limit::FIRST_QUERY;
 
 use crate::clock::RunningClock;
 use crate::group::{self, GroupCoordinator, GroupTask};
-use crate::wire::{AgentEnd, Envelope, Join, Link, Round, ToAgent, ToCoordinator};
+use crate::wire::{AgentEnd, Envelope, Join, Link, Origin, Round, ToAgent, ToCoordinator};
 use rankrun_model::spec::Deadline;
 use rankrun_model::{
     AgentId, AllocationStatus, Answer, Attempt, Cause, ConnectionEvent, ConnectionId, EventKind,
-    GroupId, Interrupt, Request, Signal, State, StopMode, Summary,
+    GroupId, Interrupt, Request, RunInfo, Signal, State, StopMode, Summary,
 };
 use roles::{Roles, StopOrder};
 use sessions::{Member, Sessions};
@@ -32,6 +33,8 @@ pub struct JobSettings {
     pub runs_in_allocation: bool,
     /// By node, where the scheduler has already said.
     pub allocated_gpus: Option<BTreeMap<String, u32>>,
+    /// Only where others start the launchers, and may start one again.
+    pub origin: Option<Origin>,
 }
 
 #[derive(Debug)]
@@ -97,6 +100,10 @@ pub enum Command {
     QueryStopReason,
     /// Answer with [`Input::Drained`].
     QueryDrained,
+    /// The run is to go on with a launcher in this one's place.
+    AwaitReplacement,
+    /// Agents have brought this run. Drop the one that was begun here, and start again with theirs.
+    StartOver(RunInfo),
     /// With `requeue`, the job is to run again without those hosts.
     Exit {
         summary: Summary,
@@ -135,6 +142,7 @@ pub struct Coordinator {
     groups: Vec<GroupCoordinator>,
     roles: Option<Roles>,
     sessions: Sessions,
+    continuity: continuation::Continuity,
     /// The groups go by this clock. The time limit goes by real time.
     clock: RunningClock,
     real_time: Duration,
@@ -168,6 +176,7 @@ impl Coordinator {
             settings,
             groups,
             sessions: Sessions::default(),
+            continuity: Default::default(),
             clock: RunningClock::new(now),
             real_time: now,
             term: Term::None,
@@ -264,6 +273,16 @@ impl Coordinator {
                 self.dispatch(now, Routed::Message(member, envelope.body))
             }
             (Some((_, Some(_))) | None, _) => {}
+            (_, ToCoordinator::Join(_))
+                if self.continuity.is_handing_over
+                    && let Some(origin) = &self.settings.origin =>
+            {
+                let later = ToAgent::Later {
+                    why: "the coordinator is leaving".into(),
+                    timeout: origin.timeout,
+                };
+                self.sessions.refuse(id, later, &mut self.commands)
+            }
             // The agent has missed the end, or has come too late.
             _ if self.has_ended() => self.sessions.refuse(
                 id,
@@ -295,17 +314,29 @@ impl Coordinator {
         } else if let Some(group) = self.groups.get_mut(group.0 as usize) {
             group.make_way_for(now, &join);
         }
+        if let Err(answer) = self.adopt(&join) {
+            return self.sessions.refuse(id, answer, &mut self.commands);
+        }
         self.collect_commands();
         if self.has_ended() || group.0 as usize >= self.groups.len() {
             return self
                 .sessions
                 .refuse(id, ToAgent::Expired, &mut self.commands);
         }
+        if let Some(why) = self.group(group).reason_to_wait(&join, link) {
+            let timeout = self.group(group).settings().spec.rendezvous.join_timeout;
+            return self
+                .sessions
+                .refuse(id, ToAgent::Later { why, timeout }, &mut self.commands);
+        }
         match self.group(group).handle_join(now, link, join) {
             Ok(node) => {
                 self.sessions.begin(id, link, agent, (group, node));
                 self.commands
                     .push_back(Command::Admitted(agent, group, link));
+                if link != Link::Direct {
+                    self.send_continuation((group, node));
+                }
             }
             Err(refusal) => self
                 .sessions
@@ -319,6 +350,7 @@ impl Coordinator {
         if self.has_ended() {
             return;
         }
+        self.note_termination(now, &routed);
         let is_term = matches!(
             &routed,
             Routed::Other(Input::Interrupt(interrupt)) | Routed::Message(_, ToCoordinator::Interrupted(interrupt)) if interrupt.signal == Signal::TERM
@@ -463,7 +495,12 @@ impl Coordinator {
                 group::Command::Lost(node) => self
                     .commands
                     .extend(self.sessions.agent_of((group, node)).map(Command::Lost)),
-                group::Command::Task(task) => self.commands.push_back(Command::Group(group, task)),
+                group::Command::Task(task) => {
+                    if let GroupTask::Record(_) = task {
+                        self.share_continuation();
+                    }
+                    self.commands.push_back(Command::Group(group, task));
+                }
                 group::Command::Exit(summary) => self.group_ended(group, summary),
             }
             // One process of a server may drive any number of GPUs.
@@ -480,7 +517,11 @@ impl Coordinator {
         if let Some(roles) = &mut self.roles {
             roles.group_ended(id.0 as usize, &summary, &mut self.groups);
         }
+        if summary.exit_code == 0 {
+            self.continuity.succeeded.insert(id.0 as usize);
+        }
         self.outcomes.push(summary);
+        self.share_continuation();
     }
 
     fn outcome(&self) -> Summary {

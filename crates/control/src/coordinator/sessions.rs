@@ -42,6 +42,16 @@ impl Sessions {
         Some(self.sessions.get(&member)?.agent)
     }
 
+    pub fn remote_members(&self) -> Vec<Member> {
+        let remote = self
+            .sessions
+            .iter()
+            .filter(|(_, session)| !session.is_direct);
+        let mut members = Vec::from_iter(remote.map(|(member, _)| *member));
+        members.sort_unstable();
+        members
+    }
+
     pub fn disconnected(&mut self, id: ConnectionId) {
         if let Some((_, Some(member))) = self.connections.remove(&id)
             && let Some(session) = self.sessions.get_mut(&member)

@@ -25,8 +25,9 @@ impl GroupCoordinator {
     pub(super) fn end(&mut self, outcome: Summary) {
         let outcome = Summary {
             attempts: self.state.attempts,
-            ..self.in_role(outcome)
+            ..self.in_role(self.naming_terminated(outcome))
         };
+        self.hand_over_if_due(&outcome);
         let (round, ids) = (self.next_round(), self.roster.ids());
         let stage = Stage::After {
             outcome: Box::new(outcome.brief()),

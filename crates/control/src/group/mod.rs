@@ -20,6 +20,7 @@ mod ports;
 mod preflight;
 mod preparing;
 mod rendezvous;
+mod replacement;
 mod requests;
 mod role;
 mod roster;
@@ -186,6 +187,7 @@ pub struct GroupCoordinator {
     awaiting_stacks: Vec<String>,
     mpi: MpiInstallation,
     role: role::RoleState,
+    terminations: replacement::Terminations,
     commands: VecDeque<Command>,
 }
 
@@ -235,6 +237,7 @@ impl GroupCoordinator {
             awaiting_stacks: Vec::new(),
             mpi: MpiInstallation::default(),
             role: Default::default(),
+            terminations: Default::default(),
             commands,
         }
     }
@@ -267,6 +270,7 @@ impl GroupCoordinator {
                 settle
                     .into_iter()
                     .chain(running.plan_deadline())
+                    .chain(self.terminations.wait_until)
                     .chain(running.stragglers.deadline())
                     .chain(self.ready_deadline())
                     .chain(running.silence_due(hang::HangTimeouts::of(&self.settings.spec.restart)))
@@ -298,7 +302,15 @@ impl GroupCoordinator {
                 self.advance_plan(now, None);
                 self.watch_stragglers(now);
                 self.check_ready_deadline(now);
-                self.settle(now)
+                self.settle(now);
+                if self
+                    .terminations
+                    .wait_until
+                    .take_if(|until| now >= *until)
+                    .is_some()
+                {
+                    self.conclude_if_due(now);
+                }
             }
             Phase::Held(ref held) if now >= held.until => self.end_hold(),
             Phase::Held(_) | Phase::Ending(_) | Phase::Done => {}
@@ -494,7 +506,7 @@ impl GroupCoordinator {
         self.settings.launcher_starts_agents && self.remaining() < self.bounds().0
     }
 
-    fn has_begun(&self) -> bool {
+    pub(crate) fn has_begun(&self) -> bool {
         self.state.attempts > self.earlier_attempts
     }
 
@@ -526,7 +538,11 @@ impl GroupCoordinator {
             return;
         };
         let host = node.join.host.clone();
-        if in_attempt && !could_go_on || matches!(self.phase, Phase::Ending(_) | Phase::Held(_)) {
+        let is_ending = match &self.phase {
+            Phase::Running(running) => running.is_cancelled(),
+            phase => matches!(phase, Phase::Ending(_) | Phase::Held(_)),
+        };
+        if in_attempt && !could_go_on || is_ending {
             return self.cancel(interrupt, Some(host));
         }
         node.leaving = Some(Summary::stopped_by(interrupt.signal, Some(host.clone())));
@@ -564,7 +580,7 @@ impl GroupCoordinator {
     /// Sends off a node that is parting.
     fn dismiss(&mut self, id: NodeId) {
         if let Some(summary) = self.roster.get_mut(id).and_then(|node| node.leaving.take()) {
-            self.send(id, ToAgent::Finish(summary));
+            self.send(id, ToAgent::Dismissed(summary));
             self.roster.remove(id);
             self.commands.push_back(Command::Close(id));
         }

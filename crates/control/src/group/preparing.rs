@@ -486,6 +486,7 @@ impl GroupCoordinator {
 
     pub(super) fn start_again(&mut self, now: Duration, last_failure: Option<Summary>) {
         self.note_restart();
+        self.terminations = Default::default();
         self.phase = Phase::Rendezvous(super::rendezvous::Rendezvous::new(now, last_failure));
         self.check_absent(now);
         self.try_to_start(now);

@@ -68,6 +68,7 @@ impl GroupCoordinator {
             .state
             .id_for(&identity, |id| self.roster.get(id).is_some());
         self.bad_hosts.note_joined(&join.host);
+        self.terminations.forget(id);
         let started_as =
             position.and_then(|position| self.settings.expected.get(position as usize));
         let access = Some(NodeAccess {

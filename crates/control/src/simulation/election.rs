@@ -32,7 +32,8 @@ fn elect(launchers: &[Launcher], port_is_foreign: bool) -> Vec<End> {
             size: JobSize::exactly(launchers.len() as u32),
             job_key: String::new(),
             store_at_endpoint: false,
-            step_nodes: Vec::new(),
+            is_in_step: false,
+            named_nodes: Vec::new(),
         };
         let mut election = Election::new(launcher.starts, settings, "host".into(), TIMEOUT);
         (election.start(), election)

@@ -10,6 +10,8 @@ use std::time::Duration;
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(300);
 /// Earlier attempts to connect go on meanwhile.
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(2);
+/// A whole job may be waiting for this node to find its new coordinator.
+const REJOIN_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub enum Link {
@@ -124,6 +126,7 @@ impl Supervisor {
     pub(super) fn link_deadline(&self) -> Option<Duration> {
         match &self.link {
             Link::Leased(lease) => Some(lease.next_ping.min(lease.expiry())),
+            Link::Fenced if self.current.is_none() => Some(self.next_reconnect),
             _ => None,
         }
     }
@@ -196,15 +199,58 @@ impl Supervisor {
 
     fn reconnect(&mut self, now: Duration) {
         if now >= self.next_reconnect {
-            self.next_reconnect = now + RECONNECT_INTERVAL;
-            self.commands.push_back(Command::Reconnect);
+            let follows = self.join.continuation.is_some() || self.run.is_none();
+            let awaits_replacement = follows && matches!(self.link, Link::Fenced);
+            self.next_reconnect = now
+                + if awaits_replacement {
+                    REJOIN_INTERVAL
+                } else {
+                    RECONNECT_INTERVAL
+                };
+            self.commands.push_back(Command::Reconnect { follows });
         }
+    }
+
+    /// The time until which this node would wait for a launcher to take the coordinator's place.
+    fn replacement_due(&self, now: Duration) -> Option<Duration> {
+        let continuation = self.join.continuation.as_ref()?;
+        (self.interrupt.is_none() && self.final_outcome.is_none())
+            .then(|| now + continuation.origin.timeout)
+    }
+
+    /// Ranks that still run are killed by `kill_at`.
+    pub(super) fn lose_coordinator(&mut self, now: Duration, what: String, kill_at: Duration) {
+        match (self.replacement_due(now), &self.link) {
+            (Some(_), Link::Fenced) => {}
+            (Some(until), Link::Leased(_)) => {
+                let timeout = text::duration(until - now);
+                self.commands.push_back(Command::Print(format!(
+                    "{what}; waiting up to {timeout} for a launcher to take its place"
+                )));
+                (self.link, self.rejoin_until, self.join.rejoins) =
+                    (Link::Fenced, Some(until), true);
+                self.set_uploads(0);
+                self.end_ranks(now, kill_at);
+            }
+            _ => self.give_up(now, what, kill_at),
+        }
+    }
+
+    pub(super) fn try_later(&mut self, now: Duration, why: String, timeout: Duration) {
+        if self.rejoin_until.is_none() {
+            self.rejoin_until = Some(now + timeout);
+            self.commands
+                .push_back(Command::Print(format!("waiting to join: {why}")));
+        }
+        (self.link, self.next_reconnect) = (Link::Fenced, now + REJOIN_INTERVAL);
     }
 
     /// The lease has ended, so the coordinator may give this node's ranks to another.
     pub(super) fn fence(&mut self, now: Duration, what: String) {
         let rejoin_until = match &self.link {
-            Link::Leased(lease) => Some(lease.renewed + lease.timeouts.rejoin),
+            Link::Leased(lease) => {
+                Some(lease.renewed + lease.timeouts.rejoin).max(self.replacement_due(now))
+            }
             _ => self.rejoin_until,
         };
         if rejoin_until.is_none_or(|until| now >= until)
@@ -271,7 +317,7 @@ impl Supervisor {
             "{} lost the coordinator: its connection was closed",
             self.join.host
         );
-        self.give_up(
+        self.lose_coordinator(
             now,
             what,
             expiry.min(stopping.unwrap_or(now + ORPHANED_GRACE)),
@@ -279,6 +325,7 @@ impl Supervisor {
     }
 
     fn give_up(&mut self, now: Duration, what: String, kill_at: Duration) {
+        self.may_retry = self.run.is_none() && self.interrupt.is_none();
         let advice = "The launcher that coordinates the job was killed, or cannot be reached. Its own output may say more.";
         let lost = || Summary::failure(Cause::new(Kind::NodeLost, what).advise(advice));
         let summary = self

@@ -30,7 +30,10 @@ const UNASKED: Round = Round::MAX;
 pub enum Command {
     Send(Envelope<ToCoordinator>),
     /// Try to open a new connection. Answer with [`Input::Reconnected`] or [`Input::Refused`], or not at all.
-    Reconnect,
+    Reconnect {
+        /// Another coordinator at the job's address will do too.
+        follows: bool,
+    },
     /// Answer with [`Input::StageDone`]. It replaces any stage that is running.
     RunStage {
         round: Round,
@@ -98,6 +101,10 @@ pub struct AgentExit {
     pub run: Option<RunInfo>,
     /// The summary is the coordinator's, which has therefore recorded it.
     pub was_told: bool,
+    /// The job may go on with another launcher in this one's place.
+    pub is_replaceable: bool,
+    /// It has lost a coordinator that had not admitted it yet, so it may look for another.
+    pub may_retry: bool,
 }
 
 #[derive(Debug)]
@@ -189,6 +196,8 @@ pub struct Supervisor {
     /// Slurm's TERM may mean preemption, for which the job has a signal of its own.
     coordinator_decides_term: bool,
     was_told: bool,
+    was_dismissed: bool,
+    may_retry: bool,
     scheduler_is_stopping: bool,
     /// Those that the coordinator has not recorded yet.
     uploads: usize,
@@ -216,6 +225,8 @@ impl Supervisor {
             owes_after: false,
             coordinator_decides_term,
             was_told: false,
+            was_dismissed: false,
+            may_retry: false,
             scheduler_is_stopping: false,
             uploads: 0,
             last_passed: None,
@@ -323,7 +334,13 @@ impl Supervisor {
                 has_console,
             } => {
                 self.welcomed(now, timeouts, has_console);
-                self.run = Some(run.clone());
+                if self
+                    .run
+                    .replace(run.clone())
+                    .is_some_and(|earlier| earlier.id != run.id)
+                {
+                    self.setup = None;
+                }
                 Command::Welcomed(run)
             }
             ToAgent::Pong { sent } => return self.ping_answered(now, sent),
@@ -334,6 +351,15 @@ impl Supervisor {
                     now,
                     format!("the coordinator has given {} up", self.join.host),
                 );
+            }
+            ToAgent::Continuation(continuation) => return self.join.continuation = continuation,
+            ToAgent::Handover => {
+                return self.lose_coordinator(now, "the coordinator has left the job".into(), now);
+            }
+            ToAgent::Later { why, timeout } => return self.try_later(now, why, timeout),
+            ToAgent::Dismissed(summary) => {
+                (self.owes_after, self.was_told, self.was_dismissed) = (false, true, true);
+                return self.leave(now, summary, now);
             }
             ToAgent::Finish(summary) => {
                 // A node that comes back too late has not had its last steps.
@@ -421,7 +447,9 @@ impl Supervisor {
         if interrupt.mode == StopMode::Immediate
             || matches!(self.link, Link::Joining { .. } | Link::Fenced)
         {
-            self.owes_after = false;
+            // The run ends for a node that was waiting for a new coordinator.
+            self.owes_after &=
+                interrupt.mode != StopMode::Immediate && self.join.continuation.is_some();
             self.leave(
                 now,
                 Summary::stopped_by(interrupt.signal, Some(self.join.host.clone())),
@@ -597,6 +625,10 @@ impl Supervisor {
         tracing::debug!(?summary, "the agent leaves the job");
         self.link = Link::Ended(summary.into());
         self.set_uploads(0);
+        self.end_ranks(now, kill_at);
+    }
+
+    fn end_ranks(&mut self, now: Duration, kill_at: Duration) {
         match &self.current {
             None => self.advance(now),
             Some(current) if kill_at <= now || current.teardown != Teardown::NotBegun => {
@@ -662,10 +694,14 @@ impl Supervisor {
 
     fn exit(&mut self, summary: Summary) {
         self.link = Link::Exited;
+        let could_go_on = self.join.continuation.is_some() || self.run.is_none();
         self.commands.push_back(Command::Exit(AgentExit {
+            is_replaceable: self.was_dismissed
+                || self.interrupt.is_some() && could_go_on && summary.exit_code != 0,
             summary,
             run: self.run.clone(),
             was_told: self.was_told,
+            may_retry: self.may_retry,
         }));
     }
 }

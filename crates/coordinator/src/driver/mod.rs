@@ -1,6 +1,7 @@
 //! Does the I/O that the coordinator asks for: records, queries, MPI launchers and the end of the run.
 
 mod finish;
+mod run;
 mod start;
 
 use crate::journal::Journal;
@@ -13,8 +14,8 @@ use rankrun_control::group::GroupTask;
 use rankrun_control::wire::{Link, MpiLaunch};
 use rankrun_model::{EventKind, GroupId, Interrupt, RunInfo, Signal, StopMode, Summary};
 use rankrun_output::Hub;
-use rankrun_scheduler::Launch;
 use rankrun_scheduler::mpi::MpiRun;
+use rankrun_scheduler::{Departure, Launch};
 use rankrun_sys::Ignore;
 use rankrun_sys::channel::Inbox;
 use rankrun_sys::process::{SignalEvent, SignalEvents, Worker};
@@ -53,6 +54,8 @@ pub struct Driver {
     agent_endpoint: Option<(rankrun_transport::Secret, u16)>,
     /// The user has asked for the end at once.
     is_hurried: bool,
+    /// The run is to go on with a launcher in this one's place.
+    awaits_replacement: bool,
 }
 
 impl Driver {
@@ -79,7 +82,7 @@ impl Driver {
     }
 
     /// Runs the job to its end, and prints and records how it ended.
-    pub async fn run(mut self, mut signals: SignalEvents) -> Summary {
+    pub async fn run(mut self, mut signals: SignalEvents) -> (Summary, Departure) {
         let mut concluded = None::<Summary>;
         loop {
             tokio::select! {
@@ -95,7 +98,8 @@ impl Driver {
                     }
                     Work::Command(Command::Exit { mut summary, requeue }) => {
                         if let Some(last) = concluded { (summary.startup, summary.killed) = (last.startup, last.killed); }
-                        return self.finish(summary, requeue, signals).await;
+                        let departure = if self.awaits_replacement && summary.exit_code != 0 { Departure::Replaceable } else { Departure::Decided };
+                        return (self.finish(summary, requeue, signals).await, departure);
                     }
                     work => self.carry_out(work),
                 },
@@ -173,6 +177,19 @@ impl Driver {
                         .recorder
                         .with_dir(move |dir| dir.answer(&name, &answer))
                 }
+            }
+            Work::Command(Command::AwaitReplacement) => self.awaits_replacement = true,
+            Work::Command(Command::StartOver(theirs)) => {
+                rankrun_sys::report(format_args!(
+                    "the other nodes have been waiting, so their run {} goes on here",
+                    theirs.id
+                ));
+                let message = run::StartOver {
+                    own: self.run.clone(),
+                    theirs,
+                };
+                self.worker
+                    .start_over(&serde_json::to_string(&message).unwrap_or_default())
             }
             Work::Command(Command::Lost(id)) => self.remote_output.give_up_on(id),
             Work::Command(Command::Group(id, task)) => self.carry_out_for(id, task),

@@ -1,5 +1,6 @@
 //! Makes a job's run directory, its coordinator and its agents.
 
+use super::run::{fingerprint, open_run, requeue_key};
 use super::{Driver, Group};
 use crate::error::Error;
 use crate::journal::Journal;
@@ -9,10 +10,11 @@ use crate::view::{View, render};
 use rankrun_agent::{Agent, AgentBootstrap, Config, StoreListener};
 use rankrun_control::coordinator::{Input, JobSettings};
 use rankrun_control::group::{GroupCoordinator, GroupSettings};
+use rankrun_control::wire::Origin;
 use rankrun_control::{Coordinator, GroupState, PendingEvent};
-use rankrun_model::{EventKind, GroupId, RunId, RunInfo, VERSION};
+use rankrun_model::{EventKind, GroupId, RunInfo, VERSION};
 use rankrun_plan::LaunchMode;
-use rankrun_rundir::{NewRun, RunDir};
+use rankrun_rundir::NewRun;
 use rankrun_scheduler::{AgentStarter, GroupLaunch, Launch};
 use rankrun_sys::channel::{Inbox, Outbox};
 use rankrun_sys::process::{self, Worker};
@@ -20,52 +22,11 @@ use rankrun_text as text;
 use rankrun_transport::{Secret, Welcome};
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
-
-/// The same in every part of a requeued job.
-fn requeue_key(launch: &Launch) -> Option<String> {
-    Some(format!(
-        "{}/{}",
-        launch.allocation.job()?.id,
-        launch.job.name
-    ))
-}
-
-/// A new run, or in a requeued job the one that it has begun.
-fn open_run(launch: &Launch) -> Result<NewRun, Error> {
-    let Launch {
-        job, state, env, ..
-    } = launch;
-    let id = state
-        .submission
-        .as_ref()
-        .map(|submitted| submitted.id.clone());
-    let resume = || {
-        launch.allocation.job().filter(|job| job.requeues > 0)?;
-        let as_submitted = |id: &RunId| {
-            let run = RunInfo {
-                id: id.clone(),
-                uuid: id.clone(),
-                dir: PathBuf::new(),
-                started: jiff::Timestamp::now(),
-            };
-            rankrun_plan::run_dir(job, state, &run, env)
-        };
-        let named = id.as_ref().and_then(as_submitted).or(job.run_dir.clone());
-        rankrun_rundir::resume(env, named.map(RunDir::at), &requeue_key(launch)?)
-    };
-    match resume() {
-        Some(resumed) => Ok(resumed),
-        None => Ok(rankrun_rundir::create(env, id, |run| {
-            rankrun_plan::run_dir(job, state, run, env)
-        })?),
-    }
-}
 
 fn run_started(launch: &Launch, run: &RunInfo) -> EventKind {
     EventKind::RunStarted {
@@ -123,14 +84,27 @@ fn open_group(
     let state = GroupState::restore(new.dir.events()?.map(PendingEvent::from));
     let (requests, id) = (inbox.clone(), group.id);
     let dir = new.dir.clone();
-    let opening = opening(launch, &mut new, group.spec.metrics.listen);
+    let mut opening = opening(launch, &mut new, group.spec.metrics.listen);
+    // Until an agent brings the true count, each replacement of this launcher stands for one attempt.
+    if let Some(job) = launch
+        .allocation
+        .job()
+        .filter(|job| job.replaces_launchers && job.requeues > 0)
+    {
+        let mut progress = state.progress();
+        (
+            progress.attempts,
+            progress.checkpoints.has_run,
+            progress.is_uncounted,
+        ) = (job.requeues, true, false);
+        progress.budget.restarts = progress.budget.restarts.max(job.requeues);
+        progress.budget.counted = progress.budget.counted.max(job.requeues - 1);
+        opening.push(EventKind::Continued(progress));
+    }
     let (job_key, expected) = match group.mode {
-        LaunchMode::Join(join) => (join.job_key.clone(), join.step_nodes.clone()),
+        LaunchMode::Join(join) => (join.job_key.clone(), join.named_nodes.clone()),
         LaunchMode::Local => (String::new(), vec![process::host_name()]),
-        mode => (
-            String::new(),
-            mode.nodes().iter().map(|node| node.name.clone()).collect(),
-        ),
+        mode => (String::new(), mode.node_names()),
     };
     let settings = GroupSettings {
         run: new.info.clone(),
@@ -157,7 +131,7 @@ fn open_group(
 
 impl Driver {
     pub fn start(launch: Rc<Launch>, view: View, worker: Rc<Worker>) -> Result<Self, Error> {
-        let new = open_run(&launch)?;
+        let (new, identity) = (open_run(&launch, &worker)?, rankrun_sys::random_number()?);
         let run = new.info.clone();
         worker.leave_note(&text::from_os(&run.dir));
         rankrun_output::debug_log::keep_in(new.dir.path());
@@ -188,9 +162,22 @@ impl Driver {
             .hub
             .clone();
         console.print(render(|| (view.banner)(&launch, &run)));
+        let requeues = launch
+            .allocation
+            .job()
+            .filter(|job| !job.replaces_launchers)
+            .map(|job| job.requeues);
+        let may_be_replaced = requeues.is_none() && matches!(launch.modes[0], LaunchMode::Join(_));
         let settings = JobSettings {
+            origin: may_be_replaced.then(|| Origin {
+                coordinator: identity,
+                host: process::host_name(),
+                job: fingerprint(&launch),
+                run: run.clone(),
+                timeout: launch.job.groups[0].rendezvous.join_timeout,
+            }),
             deadline: launch.job.deadline.clone(),
-            requeues: launch.allocation.job().map(|job| job.requeues),
+            requeues,
             runs_in_allocation: launch
                 .modes
                 .iter()
@@ -208,7 +195,7 @@ impl Driver {
             process::detach::announce(run.id.as_str());
         }
         Ok(Self {
-            identity: rankrun_sys::random_number()?,
+            identity,
             launch,
             view,
             worker,
@@ -225,6 +212,7 @@ impl Driver {
             own_agent: None,
             agent_endpoint: None,
             is_hurried: false,
+            awaits_replacement: false,
         })
     }
 

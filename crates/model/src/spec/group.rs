@@ -58,6 +58,7 @@ pub struct GroupSpec {
     pub wrap: Option<Wrap>,
     pub container: Option<Container>,
     pub srun: Vec<SlurmOption>,
+    pub kubernetes: Option<super::Kubernetes>,
     pub behaviour: Behaviour,
     /// Only in a job with roles.
     pub role: Option<super::Role>,
@@ -202,6 +203,13 @@ impl GroupSpec {
         for (name, value) in self.own_variables() {
             masker.learn(name, &value);
         }
+        for (name, value) in self
+            .kubernetes
+            .iter()
+            .flat_map(super::Kubernetes::variables)
+        {
+            masker.learn(name, value);
+        }
     }
 
     /// Knows the secrets of `env` and those that the group brings.
@@ -253,6 +261,15 @@ pub struct Stop {
 
 impl Stop {
     pub const ALWAYS: [Signal; 4] = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
+
+    /// Kubernetes by default kills a pod 30 s after SIGTERM, so rankrun's grace must end before that.
+    pub fn default_in(env: &Environment) -> Self {
+        let mut stop = Self::default();
+        if crate::is_in_pod(env) {
+            stop.grace = Duration::from_secs(25);
+        }
+        stop
+    }
 }
 
 impl Default for Stop {

@@ -60,6 +60,10 @@ impl JobSpec {
         self.groups.iter().any(|group| group.role.is_some())
     }
 
+    pub fn has_kubernetes(&self) -> bool {
+        self.groups.iter().any(|group| group.kubernetes.is_some())
+    }
+
     /// The signals that end the job once they are passed on.
     pub fn stop_signals(&self) -> Vec<crate::Signal> {
         self.groups

@@ -30,7 +30,7 @@ pub use logs::{Logs, StreamMap};
 pub use nodes::{Backend, Host, NodeCount, PortRange, ProcCount, Rendezvous};
 pub use ranks::{RankChoice, Ranks, Wrap};
 pub use role::{Liveness, Probe, Readiness, Role, RoleField, RolePart};
-pub use site::{Container, Mount, Runtime, SlurmOption};
+pub use site::{Container, Kubernetes, Mount, Runtime, SlurmOption};
 pub use source::{JobSource, Origin};
 pub use steps::{
     Caches, Dirs, Hooks, LIMITS, Limit, LimitValue, Script, Setup, SetupAction, Snapshot, Uv,

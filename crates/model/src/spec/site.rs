@@ -1,6 +1,7 @@
-//! What a job asks of its cluster: Slurm's options and a container.
+//! What a job asks of its cluster: Slurm's options, a container, and pods.
 
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -28,6 +29,36 @@ impl fmt::Display for SlurmOption {
             Some(value) => write!(f, "--{}={value}", self.name),
             None => write!(f, "--{}", self.name),
         }
+    }
+}
+
+/// The pods of a group, where the job is submitted to Kubernetes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Kubernetes {
+    pub image: String,
+    pub gpus_per_node: Option<u32>,
+    /// Where rankrun is in the image.
+    pub rankrun: Option<String>,
+    pub shm_size: Option<u64>,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// It is merged over the pod's `spec`.
+    pub pod: serde_json::Value,
+    /// It is merged over the Job's `spec`.
+    pub job: serde_json::Value,
+}
+
+impl Kubernetes {
+    /// The variables that `pod` gives its containers.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        let containers = ["containers", "initContainers"]
+            .into_iter()
+            .filter_map(|key| self.pod[key].as_array())
+            .flatten();
+        let variables = containers
+            .filter_map(|container| container["env"].as_array())
+            .flatten();
+        variables.filter_map(|variable| variable["name"].as_str().zip(variable["value"].as_str()))
     }
 }
 

@@ -1,9 +1,9 @@
 //! `rankrun exec` and `rankrun attach`: reach a rank's node through ssh or the scheduler.
 
-use crate::runs::{self, Overview, RoleChoice};
+use crate::runs::{self, Overview, Remote, RoleChoice};
 use anyhow::{Context, Result, bail, ensure};
 use rankrun_agent::visit::{Purpose, Visit};
-use rankrun_model::{Environment, Member, NodeAccess, Rank};
+use rankrun_model::{Environment, Member, NodeAccess, QueuedJob, Rank};
 use rankrun_rundir::RunDir;
 use rankrun_rundir::analysis::{History, Run, Status};
 use rankrun_sys::process::{self, side_by_side};
@@ -124,17 +124,28 @@ impl LiveRun {
             Vec::from_iter(nodes.iter().map(|(_, access)| access.name.clone())),
             !self.run.job.job.hosts.is_empty(),
         );
+        let remote = Remote::of(&self.run.dir).map(|remote| remote.record.job);
         let allocation = self.run.state.allocation.as_ref().filter(|_| !has_hosts);
-        if let Some(step) = allocation.and_then(|held| {
-            rankrun_scheduler::scheduler(env).command_in(
-                &held.job_id,
+        let queued = remote.clone().or(allocation.map(|held| QueuedJob {
+            id: held.job_id.clone(),
+            ..QueuedJob::default()
+        }));
+        let reach = |job: QueuedJob| {
+            rankrun_scheduler::scheduler_of(&job, env).commands_in(
+                &job,
                 &names,
                 &words(nodes[0].1),
                 on_terminal,
             )
-        }) {
-            return Ok(vec![step]);
+        };
+        if let Some(commands) = queued.and_then(reach) {
+            return Ok(commands);
         }
+        ensure!(
+            remote.is_none(),
+            "not all of these pods are running: {}",
+            text::listed(&names)
+        );
         let command = |(member, access): (&Member, &NodeAccess)| {
             Ok(if member.host == process::host_name() && !has_hosts {
                 process::command(

@@ -72,7 +72,8 @@ fn setup(env: &Environment) -> String {
 
 fn placement(env: &Environment) -> String {
     const PROCS: &str = "# Ranks on each node: a number, gpu, cpu or auto.\nprocs_per_node:";
-    let Some((partition, gpus)) = rankrun_scheduler::scheduler(env).suggest_partition() else {
+    let Some((partition, gpus)) = rankrun_scheduler::default_scheduler(env).suggest_partition()
+    else {
         let has_gpus = count_procs(ProcCount::Gpu, &Default::default(), env).is_ok();
         return format!("{PROCS} {}\n", if has_gpus { "gpu" } else { "1" });
     };

@@ -1,6 +1,6 @@
 //! `rankrun logs`: a run's output, merged in the order of its writing.
 
-use crate::runs::{self, Queue, RoleChoice};
+use crate::runs::{self, Queue, Remote, RoleChoice};
 use crate::views::log_printer::{Printer, Style};
 use anyhow::{Context, Result, anyhow, bail};
 use rankrun_model::{Attempt, Channel, Environment, StreamId};
@@ -20,7 +20,7 @@ const TERMINAL_BYTES: u64 = 4 << 20;
 const TERMINAL_LINES: usize = 200;
 const POLL: Duration = Duration::from_millis(100);
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Options {
     /// A run directory, id, job id or name [default: the latest run]
     run: Option<PathBuf>,
@@ -103,6 +103,7 @@ struct Reader<'a> {
     queue: RefCell<Queue>,
     /// What was last said about its wait in the queue.
     told: RefCell<Option<Option<String>>>,
+    is_mirror: bool,
     hosts: Option<Vec<String>>,
     pattern: Option<Regex>,
 }
@@ -119,8 +120,13 @@ impl Reader<'_> {
     /// Whether more output is to be waited for.
     fn is_live(&self) -> bool {
         let (mut run, mut queue) = (self.run.borrow_mut(), self.queue.borrow_mut());
-        let has_role_ended = || run.dir != self.dir && matches!(self.dir.summary(), Ok(Some(_)));
-        if !self.options.follow || run.is_live() {
+        if self.options.follow && self.is_mirror {
+            queue.update(std::slice::from_mut(&mut run));
+        }
+        // A role of a mirrored job may go on with another coordinator.
+        let has_role_ended =
+            || run.dir != self.dir && !self.is_mirror && matches!(self.dir.summary(), Ok(Some(_)));
+        if !self.options.follow || run.is_live() && run.waiting.is_none() {
             return self.options.follow && !has_role_ended();
         }
         queue.update(std::slice::from_mut(&mut run));
@@ -288,9 +294,24 @@ fn is_named(host: &str, name: &str) -> bool {
     host == name || host.split('.').next() == Some(name)
 }
 
+/// Shows all of a run's output until it has ended.
+pub fn follow(dir: &RunDir, env: &Environment) -> Result<u8> {
+    run(
+        &Options {
+            run: Some(dir.path().into()),
+            follow: true,
+            all: true,
+            attempt: Some(Attempts::All),
+            ..Options::default()
+        },
+        env,
+    )
+}
+
 /// The lines of several roles come role by role, or with `--follow` as they are written.
 pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     let job = runs::select_run(env, options.run.as_deref())?;
+    Queue::for_whole_records(env).update_mirrors(std::slice::from_ref(&job));
     let records = options.role.records(&job)?;
     if let [(role, dir)] = &records[..] {
         return print_logs(
@@ -349,7 +370,8 @@ fn print_logs(
         hosts: hosts.transpose().map_err(|why| anyhow!("--host: {why}"))?,
         pattern: pattern.transpose().context("--grep")?,
         run: Run::brief(job.clone(), rankrun_sys::process::host_name()).into(),
-        queue: Queue::new(env).into(),
+        queue: Queue::for_whole_records(env).into(),
+        is_mirror: Remote::of(job).is_some(),
         told: None.into(),
         dir: dir.clone(),
         role,

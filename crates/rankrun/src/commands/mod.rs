@@ -4,6 +4,7 @@ pub mod compare;
 pub mod doctor;
 pub mod exec;
 pub mod golden;
+pub mod in_pod;
 pub mod init;
 pub mod list;
 pub mod logs;

@@ -142,6 +142,8 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         env,
         &Vec::from_iter(options.choice.run.iter().chain(&options.others)),
     )?;
+    runs::Queue::for_whole_records(env)
+        .update_mirrors(&Vec::from_iter(selected.iter().flat_map(Selected::dirs)));
     let [Selected::Run(dir)] = &selected[..] else {
         return of_several(&selected, options, env);
     };

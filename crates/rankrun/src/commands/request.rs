@@ -1,6 +1,6 @@
 //! `rankrun restart` and `stacks`: requests to a running job.
 
-use crate::runs::{self, Overview, RoleChoice};
+use crate::runs::{self, Overview, Remote, RoleChoice};
 use crate::views;
 use anyhow::{Result, bail};
 use rankrun_diagnose::hang;
@@ -45,13 +45,22 @@ pub struct StacksOptions {
 }
 
 /// The job needs the time `takes` to carry the request out.
-pub(super) fn ask(dir: &RunDir, request: Request, takes: Duration) -> Result<Answer> {
-    match dir.ask(
-        request,
-        process::user_id(),
-        &process::host_name(),
-        takes + TIMEOUT,
-    )? {
+pub(super) fn ask(
+    dir: &RunDir,
+    request: Request,
+    takes: Duration,
+    env: &Environment,
+) -> Result<Answer> {
+    let answer = match Remote::of(dir) {
+        Some(remote) => remote.ask(dir, &request, takes + TIMEOUT, env)?,
+        None => dir.ask(
+            request,
+            process::user_id(),
+            &process::host_name(),
+            takes + TIMEOUT,
+        )?,
+    };
+    match answer {
         Answer::Refused(why) => bail!("{}: {why}", dir.path().display()),
         answer => Ok(answer),
     }
@@ -96,7 +105,7 @@ pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
         None => (vec![dir], title),
     };
     for dir in dirs {
-        ask(&dir, request.clone(), Duration::ZERO)?;
+        ask(&dir, request.clone(), Duration::ZERO, env)?;
     }
     let doing = if save {
         "will restart its ranks once a new checkpoint is complete"
@@ -108,7 +117,7 @@ pub fn restart(options: &RestartOptions, env: &Environment) -> Result<u8> {
 }
 
 /// A run that has ended may have kept the stacks from before it was killed.
-fn stack_dump(dir: &RunDir) -> Result<StackDump> {
+fn stack_dump(dir: &RunDir, env: &Environment) -> Result<StackDump> {
     let kept = || serde_json::from_slice(&std::fs::read(dir.path().join("stacks.json")).ok()?).ok();
     if let Some(stack_dump) = is_over(dir).then(kept).flatten() {
         writeln!(
@@ -117,7 +126,7 @@ fn stack_dump(dir: &RunDir) -> Result<StackDump> {
         )?;
         return Ok(stack_dump);
     }
-    match ask(dir, Request::Stacks, Duration::ZERO)? {
+    match ask(dir, Request::Stacks, Duration::ZERO, env)? {
         Answer::Stacks(stack_dump) => Ok(stack_dump),
         _ => bail!("{} gave no stacks", dir.path().display()),
     }
@@ -127,12 +136,12 @@ pub fn stacks(options: &StacksOptions, env: &Environment) -> Result<u8> {
     let dir = runs::select_running(env, options.run.as_deref())?;
     let roles = options.role.all(&dir)?;
     if roles.len() < 2 || !options.rank.is_empty() {
-        let (json, text) = stacks_of(&options.role.one(&dir)?, options)?;
+        let (json, text) = stacks_of(&options.role.one(&dir)?, options, env)?;
         return show(options, &json, &text);
     }
     let (mut all, mut texts) = (Vec::new(), Vec::new());
     for role in roles {
-        let (mut json, text) = stacks_of(&role.dir, options)
+        let (mut json, text) = stacks_of(&role.dir, options, env)
             .unwrap_or_else(|why| (json!({"error": why.to_string()}), why.to_string()));
         texts.push(format!("==> {} <==\n{text}", role.name));
         json["name"] = role.name.into();
@@ -155,8 +164,8 @@ fn show(options: &StacksOptions, json: &Value, text: &str) -> Result<u8> {
 }
 
 /// As JSON and as text.
-fn stacks_of(dir: &RunDir, options: &StacksOptions) -> Result<(Value, String)> {
-    let mut stack_dump = stack_dump(dir)?;
+fn stacks_of(dir: &RunDir, options: &StacksOptions, env: &Environment) -> Result<(Value, String)> {
+    let mut stack_dump = stack_dump(dir, env)?;
     if let Some(rank) = options
         .rank
         .iter()

@@ -69,6 +69,7 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
         &dir,
         Request::Stragglers { seconds },
         Duration::from_secs(seconds.into()),
+        env,
     )?
     else {
         bail!("{} gave no report", dir.path().display());

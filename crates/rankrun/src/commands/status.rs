@@ -102,7 +102,7 @@ impl Choice {
 }
 
 fn allocation_end(job_id: &str, env: &Environment) -> Option<Timestamp> {
-    let end = rankrun_scheduler::scheduler(env)
+    let end = rankrun_scheduler::default_scheduler(env)
         .status(job_id, SCHEDULER_TIMEOUT)?
         .end?;
     Timestamp::from_second(end).ok()

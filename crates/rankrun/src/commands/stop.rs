@@ -1,7 +1,7 @@
 //! `rankrun stop`: cancels what is pending, and stops what runs.
 
 use super::request::{TIMEOUT, ask, is_over};
-use crate::runs::{self, Overview, Queue, Selected};
+use crate::runs::{self, Overview, Queue, Remote, Selected};
 use crate::views;
 use anyhow::{Context, Result, bail};
 use rankrun_model::{Environment, Request};
@@ -14,6 +14,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 const POLL: Duration = Duration::from_millis(50);
+/// A pod may end before it has passed the answer on. A job that is still there after this is deleted.
+const UNANSWERED: Duration = Duration::from_secs(20);
 const REQUESTS_AT_ONCE: usize = 64;
 
 #[derive(clap::Args)]
@@ -33,7 +35,8 @@ fn dirs_of(runs: &[Overview], is_chosen: fn(RunPhase) -> bool) -> Vec<RunDir> {
 }
 
 /// Whether they have all ended in time.
-fn stop_running(dirs: &[RunDir], request: &Request) -> Result<bool> {
+fn stop_running(dirs: &[RunDir], request: &Request, env: &Environment) -> Result<bool> {
+    let (mut queue, mut unasked) = (Queue::for_whole_records(env), Vec::new());
     for some in dirs.chunks(REQUESTS_AT_ONCE) {
         std::thread::scope(|scope| {
             let asking: Vec<_> = some
@@ -41,21 +44,36 @@ fn stop_running(dirs: &[RunDir], request: &Request) -> Result<bool> {
                 .map(|dir| {
                     (
                         dir,
-                        scope.spawn(|| ask(dir, request.clone(), Duration::ZERO)),
+                        scope.spawn(|| ask(dir, request.clone(), Duration::ZERO, env)),
                     )
                 })
                 .collect();
             let refusal = |(dir, thread): (&RunDir, std::thread::ScopedJoinHandle<Result<_>>)| {
-                thread.join().ok()?.err().filter(|_| !is_over(dir))
+                let error = thread.join().ok()?.err()?;
+                unasked.extend(Remote::of(dir).map(|remote| remote.dir));
+                Some(error).filter(|_| !is_over(dir) && !unasked.contains(dir))
             };
             asking.into_iter().find_map(refusal).map_or(Ok(()), Err)
         })?;
     }
     let began = Instant::now();
-    while !dirs.iter().all(is_over) && began.elapsed() < TIMEOUT {
+    let has_ended = |dir: &RunDir| {
+        Remote::of(dir).map_or_else(|| is_over(dir), |remote| remote.record.outcome.is_some())
+    };
+    while !dirs.iter().all(has_ended) && began.elapsed() < TIMEOUT {
         std::thread::sleep(POLL);
+        queue.update_mirrors(dirs);
+        if began.elapsed() > UNANSWERED {
+            queue.cancel(&std::mem::take(&mut unasked))?;
+        }
     }
-    Ok(dirs.iter().all(is_over))
+    // The record is here now, so nothing of these needs to stay on the cluster.
+    queue.cancel(&Vec::from_iter(
+        dirs.iter()
+            .filter(|dir| Remote::of(dir).is_some() && has_ended(dir))
+            .cloned(),
+    ))?;
+    Ok(dirs.iter().all(has_ended))
 }
 
 fn stop_sweep(
@@ -78,13 +96,14 @@ fn stop_sweep(
         bail!("{} is not running", sweep.id);
     }
     Queue::new(env).cancel(&pending)?;
-    let mut has_ended = stop_running(&running, request)?;
+    let mut has_ended = stop_running(&running, request, env)?;
     // A run may have been about to start.
     let began = Instant::now();
     while has_ended && sweep.is_starting() && began.elapsed() < TIMEOUT {
         has_ended = stop_running(
             &Vec::from_iter(selected.dirs().into_iter().filter(|dir| !is_over(dir))),
             request,
+            env,
         )?;
         std::thread::sleep(POLL);
     }
@@ -114,15 +133,19 @@ pub fn run(options: &Options, env: &Environment) -> Result<u8> {
     } else {
         let run = selected.overviews(env)?.remove(0);
         let done = match run.state {
-            RunPhase::Pending => Queue::new(env)
-                .cancel(&selected.dirs())
-                .map(|()| "was pending, and is cancelled")?,
+            RunPhase::Pending => {
+                let mut queue = Queue::new(env);
+                queue.update_mirrors(&selected.dirs());
+                queue
+                    .cancel(&selected.dirs())
+                    .map(|()| "was pending, and is cancelled")?
+            }
             state if state.has_ended() => bail!(
                 "{} is not running; its state is {}",
                 run.title(),
                 state.name()
             ),
-            _ if stop_running(&selected.dirs(), &request)? => "has stopped",
+            _ if stop_running(&selected.dirs(), &request, env)? => "has stopped",
             _ => "is still stopping; --now kills it",
         };
         format!("{} {done}", run.title())

@@ -9,6 +9,7 @@ use crate::views;
 use anyhow::Result;
 use rankrun_config::torchrun::Flags;
 use rankrun_model::{Environment, FORMAT};
+use rankrun_rundir::RunDir;
 use rankrun_sys::Ignore;
 use rankrun_text as text;
 use serde_json::json;
@@ -47,10 +48,10 @@ fn submit_one(flags: &Flags, submitter: &Submitter, job: Job, env: &Environment)
             writeln!(views::stdout(), "  output:        {}", file.display())?;
         }
     }
-    if flags.has("follow") {
-        follow::until_it_ends(&*submitter.scheduler, submitted, &run_dir)
-    } else {
-        Ok(0)
+    match submitter.scheduler.remote_records() {
+        _ if !flags.has("follow") => Ok(0),
+        Some(_) => follow::through_mirror(&submitted.job.id, &RunDir::at(run_dir), env),
+        None => follow::until_it_ends(&*submitter.scheduler, submitted, &run_dir),
     }
 }
 

@@ -28,16 +28,23 @@ pub struct Options {
 
 /// What is known of a run, and its cause if it has had a failure.
 fn of_run(dir: &RunDir, env: &Environment) -> Result<(String, Option<Cause>)> {
-    if !dir.holds_a_run() {
+    if !dir.holds_a_run() || runs::Remote::of(dir).is_some() {
         let mut run = Run::brief(dir.clone(), rankrun_sys::process::host_name());
         runs::Queue::new(env).update(std::slice::from_mut(&mut run));
         let status = run.status()?;
-        let headline = status
-            .queue
-            .map_or("The run never began.".into(), |waiting| {
-                format!("The run is pending{}.", views::figures::waiting(&waiting))
-            });
-        return Ok((headline, status.cause));
+        match status.queue {
+            Some(_) if status.cause.is_some() => {
+                return Ok(("The run is pending.".into(), status.cause));
+            }
+            Some(waiting) => {
+                return Ok((
+                    format!("The run is pending{}.", views::figures::waiting(&waiting)),
+                    None,
+                ));
+            }
+            None if !dir.holds_a_run() => return Ok(("The run never began.".into(), status.cause)),
+            None => {}
+        }
     }
     if let Some(summary) = dir.summary()? {
         return Ok((

@@ -87,7 +87,7 @@ pub fn assumed_launch(
         modes,
         ..
     } = &mut launch;
-    let assumed = rankrun_scheduler::scheduler(env).assume(job);
+    let assumed = rankrun_scheduler::scheduler_for(job, env).assume(job);
     for (group, mode) in job
         .groups
         .iter_mut()
@@ -126,9 +126,13 @@ fn assumed_job(seconds: Option<i64>) -> AllocationInfo {
 
 /// Gives the roles the nodes and the GPUs that the job's options ask for, and refuses what does not fit them.
 pub fn assume_for_roles(launch: &mut Launch) -> anyhow::Result<()> {
-    let assumed = rankrun_scheduler::scheduler(&launch.env).assume(&launch.job);
+    let assumed = rankrun_scheduler::scheduler_for(&launch.job, &launch.env).assume(&launch.job);
     let has_nodes = launch.state.allocation.is_some() || !launch.job.hosts.is_empty();
-    if !has_nodes && (launch.assumed_nodes.is_some() || !launch.job.slurm.is_empty()) {
+    if !has_nodes
+        && (launch.assumed_nodes.is_some()
+            || !launch.job.slurm.is_empty()
+            || launch.job.has_kubernetes())
+    {
         launch.assume_nodes(assumed.nodes.unwrap_or(nodes_needed(&launch.job.groups).0))?;
         launch.state.allocation = Some(assumed_job(assumed.seconds));
     }

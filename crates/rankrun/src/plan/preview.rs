@@ -43,7 +43,7 @@ fn planned_nodes(mode: &LaunchMode) -> Vec<PlannedNode> {
             .map(|host| (host.name.clone(), host.slots))
             .collect(),
         LaunchMode::Join(join_settings) => {
-            let name = |position: usize| match join_settings.step_nodes.get(position) {
+            let name = |position: usize| match join_settings.named_nodes.get(position) {
                 Some(node) => node.clone(),
                 None if join_settings.claim == RankRequest::NodeRank(position as u32) => {
                     process::host_name()

@@ -3,8 +3,9 @@
 use rankrun_model::secrets::Masker;
 use rankrun_model::{Cause, Environment, Kind, QueuedJob, Signal, Summary, Waiting};
 use rankrun_rundir::analysis::Run;
+use rankrun_rundir::mirror::Depth;
 use rankrun_rundir::{RunDir, SubmissionRecord};
-use rankrun_scheduler::{QueueState, Scheduler};
+use rankrun_scheduler::QueueState;
 use rankrun_sys::Ignore;
 use rankrun_text as text;
 use std::collections::{BTreeMap, HashMap};
@@ -13,15 +14,22 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::Remote;
+
 /// The pause between two questions grows with the wait. Sites ask that their controller is not polled more often.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A mirror is all that the user sees of its run.
+const LONGEST_PAUSE_OF_A_MIRROR: Duration = Duration::from_secs(5);
+const MIRRORS_AT_ONCE: usize = 8;
 const MOST_FAILED_QUERIES: u32 = 5;
 const EVIDENCE_LINES: usize = 10;
 const EVIDENCE_BYTES: u64 = 4096;
 
 pub struct Queue {
-    scheduler: Box<dyn Scheduler>,
+    env: Environment,
+    /// How much of their originals mirrors get.
+    depth: Depth,
     masker: Masker,
     began: Instant,
     asked: Option<Instant>,
@@ -37,11 +45,27 @@ fn open_submission(dir: &RunDir) -> Option<SubmissionRecord> {
     let submitted = dir
         .submission()
         .filter(|submitted| submitted.outcome.is_none())?;
-    dir.summary()
-        .ok()
-        .flatten()
-        .is_none_or(|summary| summary.cause.is_some_and(may_be_requeued))
-        .then_some(submitted)
+    let summary = dir.summary().ok().flatten();
+    // A mirror is complete only once its job has left the queue.
+    (submitted.job.kubernetes.is_some()
+        || summary.is_none_or(|summary| summary.cause.is_some_and(may_be_requeued)))
+    .then_some(submitted)
+}
+
+type Jobs<'a> = Vec<(&'a RunDir, &'a SubmissionRecord)>;
+
+/// Those that one query can be about.
+fn by_queue<'a>(
+    jobs: impl Iterator<Item = (&'a RunDir, &'a SubmissionRecord)>,
+) -> BTreeMap<(bool, u32), Jobs<'a>> {
+    let mut queues = BTreeMap::<_, Jobs>::new();
+    for (dir, record) in jobs {
+        queues
+            .entry((record.job.kubernetes.is_some(), record.user))
+            .or_default()
+            .push((dir, record));
+    }
+    queues
 }
 
 /// `None` if there is no such file.
@@ -103,7 +127,8 @@ fn outcome(id: &str, state: &QueueState, output: Option<Vec<String>>) -> Option<
 impl Queue {
     pub fn new(env: &Environment) -> Self {
         Self {
-            scheduler: rankrun_scheduler::scheduler(env),
+            env: env.clone(),
+            depth: Depth::BRIEF,
             masker: Masker::new(env),
             began: Instant::now(),
             asked: None,
@@ -112,35 +137,67 @@ impl Queue {
         }
     }
 
+    /// For a command that reads whole logs.
+    pub fn for_whole_records(env: &Environment) -> Self {
+        Self {
+            depth: Depth::Whole,
+            ..Self::new(env)
+        }
+    }
+
+    /// Brings those of `dirs` that are mirrors up to date.
+    pub fn update_mirrors(&mut self, dirs: &[RunDir]) {
+        let mirrors = dirs
+            .iter()
+            .filter_map(Remote::of)
+            .filter(|remote| remote.record.outcome.is_none());
+        self.update(&mut Vec::from_iter(mirrors.map(|remote| {
+            Run::brief(remote.dir, rankrun_sys::process::host_name())
+        })));
+    }
+
     pub fn may_hold(dir: &RunDir) -> bool {
         open_submission(dir).is_some()
     }
 
     /// Whether the run may still start, or start again. A scheduler that stays silent is given up on.
     pub fn is_undecided(&self, dir: &RunDir) -> bool {
-        Self::may_hold(dir) && self.failed_queries < MOST_FAILED_QUERIES
+        open_submission(dir).is_some_and(|record| {
+            record.job.kubernetes.is_some() || self.failed_queries < MOST_FAILED_QUERIES
+        })
     }
 
     /// Tells each run whether it waits in the queue, and records the end of those that have left it.
     pub fn update(&mut self, runs: &mut [Run]) {
         let records: Vec<_> = runs
             .iter()
-            .map(|run| open_submission(&run.dir).filter(|_| !run.is_live()))
+            .map(|run| {
+                open_submission(&run.dir)
+                    .filter(|record| record.job.kubernetes.is_some() || !run.is_live())
+            })
             .collect();
-        let pause = (self.began.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let has_mirrors = records
+            .iter()
+            .flatten()
+            .any(|record| record.job.kubernetes.is_some());
+        let pause = (self.began.elapsed() / 10).clamp(
+            SHORTEST_PAUSE,
+            if has_mirrors {
+                LONGEST_PAUSE_OF_A_MIRROR
+            } else {
+                LONGEST_PAUSE
+            },
+        );
         if records.iter().any(Option::is_some)
             && self.asked.is_none_or(|asked| asked.elapsed() >= pause)
         {
-            let mut by_owner = BTreeMap::<u32, Vec<QueuedJob>>::new();
-            for record in records.iter().flatten() {
-                by_owner
-                    .entry(record.user)
-                    .or_default()
-                    .push(record.job.clone());
-            }
-            self.states = by_owner
+            let open = runs
                 .iter()
-                .flat_map(|(owner, jobs)| self.scheduler.states(jobs, *owner))
+                .zip(&records)
+                .filter_map(|(run, record)| Some((&run.dir, record.as_ref()?)));
+            self.states = by_queue(open)
+                .into_values()
+                .flat_map(|jobs| self.ask(&jobs))
                 .collect();
             self.asked = Some(Instant::now());
             self.failed_queries = if self.states.is_empty() {
@@ -154,17 +211,47 @@ impl Queue {
         }
     }
 
+    /// `jobs` are of one queue and one owner.
+    fn ask(&self, jobs: &[(&RunDir, &SubmissionRecord)]) -> HashMap<QueuedJob, QueueState> {
+        let (_, first) = jobs[0];
+        let scheduler = rankrun_scheduler::scheduler_of(&first.job, &self.env);
+        let states = scheduler.states(
+            &Vec::from_iter(jobs.iter().map(|(_, record)| record.job.clone())),
+            first.user,
+        );
+        let Some(records) = scheduler.remote_records() else {
+            return states;
+        };
+        let update = |remote: Remote| {
+            if let Err(error) = remote.update(records, states.get(&remote.record.job), self.depth) {
+                rankrun_sys::report(format_args!(
+                    "warning: cannot bring {} up to date: {error:#}",
+                    remote.dir.path().display()
+                ));
+            }
+        };
+        for some in jobs.chunks(MIRRORS_AT_ONCE) {
+            std::thread::scope(|scope| {
+                for remote in some.iter().filter_map(|(dir, _)| Remote::of(dir)) {
+                    scope.spawn(|| update(remote));
+                }
+            });
+        }
+        states
+    }
+
     fn apply(&self, dir: &RunDir, mut record: SubmissionRecord) -> Option<Waiting> {
         let unbegun = |reason: &str| {
             (!dir.holds_a_run()).then(|| Waiting {
                 reason: Some(reason.into()),
-                expected_start: None,
+                ..Waiting::default()
             })
         };
         match self.states.get(&record.job) {
             None => unbegun("the scheduler does not answer"),
             Some(QueueState::Waiting(waiting)) => Some(waiting.clone()),
             Some(QueueState::Running) => unbegun("starting"),
+            Some(_) if record.job.kubernetes.is_some() => None,
             Some(ended) => {
                 let output = record.output.as_deref().and_then(last_lines);
                 record.outcome = outcome(
@@ -183,24 +270,43 @@ impl Queue {
         }
     }
 
-    /// Cancels the jobs of runs that are pending.
+    /// Takes the jobs of these runs out of the queue.
     pub fn cancel(&self, dirs: &[RunDir]) -> anyhow::Result<()> {
         let records: Vec<_> = dirs
             .iter()
             .filter_map(|dir| Some((dir, dir.submission()?)))
             .collect();
-        self.scheduler.cancel(&Vec::from_iter(
-            records.iter().map(|(_, record)| record.job.clone()),
-        ))?;
-        for (dir, record) in records {
-            let cause = Cause::new(
-                Kind::Cancelled,
-                "stopped by `rankrun stop` before it started",
-            );
-            dir.write_submission(&SubmissionRecord {
-                outcome: Some(Summary::stopped(cause, Signal::TERM)),
-                ..record
-            })?;
+        for jobs in by_queue(records.iter().map(|(dir, record)| (*dir, record))).into_values() {
+            let scheduler = rankrun_scheduler::scheduler_of(&jobs[0].1.job, &self.env);
+            scheduler.cancel(&Vec::from_iter(
+                jobs.iter().map(|(_, record)| record.job.clone()),
+            ))?;
+        }
+        for (dir, record) in records
+            .into_iter()
+            .filter(|(_, record)| record.outcome.is_none())
+        {
+            let when = if dir.logs().attempts().is_empty() {
+                " before it started"
+            } else {
+                ""
+            };
+            let mut cause = Cause::new(Kind::Cancelled, format!("stopped by `rankrun stop`{when}"));
+            if let Some(QueueState::Waiting(Waiting {
+                cause: Some(obstacle),
+                ..
+            })) = self.states.get(&record.job)
+            {
+                cause.evidence.push(obstacle.what.clone());
+            }
+            let outcome = Summary::stopped(cause, Signal::TERM);
+            match Remote::of(dir) {
+                Some(remote) => remote.close_with(outcome)?,
+                None => dir.write_submission(&SubmissionRecord {
+                    outcome: Some(outcome),
+                    ..record
+                })?,
+            }
         }
         Ok(())
     }

@@ -110,7 +110,14 @@ fn find(env: &Environment, word: Option<&Path>) -> Result<Found> {
     let Some(word) = word.map(text::from_os) else {
         return Ok(Found::Several(runs, sweeps));
     };
-    if let Some(found) = is_job_id(&word)
+    let is_of_kubernetes = || {
+        runs.iter().any(|run| {
+            run.dir
+                .submission()
+                .is_some_and(|submitted| submitted.job.id == word)
+        })
+    };
+    if let Some(found) = (is_job_id(&word) || is_of_kubernetes())
         .then(|| by_job_id(&word, &runs, &sweeps))
         .flatten()
     {
@@ -194,16 +201,18 @@ fn latest(
     word: Option<&Path>,
     is_preferred: impl Fn(&RunDir) -> bool,
 ) -> Result<RunDir> {
-    match find(env, word)? {
-        Found::One(selected) => selected.into_run(),
-        Found::Several(runs, _) => Ok(runs
+    let dir = match find(env, word)? {
+        Found::One(selected) => selected.into_run()?,
+        Found::Several(runs, _) => runs
             .iter()
             .rfind(|run| is_preferred(&run.dir))
             .or(runs.last())
             .context(NO_RUNS)?
             .dir
-            .clone()),
-    }
+            .clone(),
+    };
+    Queue::new(env).update_mirrors(std::slice::from_ref(&dir));
+    Ok(dir)
 }
 
 /// Of several, the latest.
@@ -223,7 +232,10 @@ pub fn select_running(env: &Environment, word: Option<&Path>) -> Result<RunDir> 
 /// For a `command` that changes a job, which must never guess between several.
 pub fn select_active(env: &Environment, word: Option<&Path>, command: &str) -> Result<Selected> {
     let (runs, sweeps) = match find(env, word)? {
-        Found::One(selected) => return Ok(selected),
+        Found::One(selected) => {
+            Queue::new(env).update_mirrors(&selected.dirs());
+            return Ok(selected);
+        }
         Found::Several(runs, sweeps) => (runs, sweeps),
     };
     let dirs = runs

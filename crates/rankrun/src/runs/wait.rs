@@ -20,7 +20,7 @@ pub fn until_ended(
     let (began, host, mut queue) = (
         Instant::now(),
         rankrun_sys::process::host_name(),
-        Queue::new(env),
+        Queue::for_whole_records(env),
     );
     let mut open: Vec<_> = selected.iter().flat_map(Selected::dirs).collect();
     loop {

@@ -1,14 +1,16 @@
 //! `rankrun submit --follow`: shows a job's output until the scheduler says that it has ended.
 
 use anyhow::{Result, bail};
+use rankrun_model::{Environment, RunInfo};
 use rankrun_rundir::RunDir;
 use rankrun_scheduler::{Scheduler, Submitted};
-use rankrun_sys::report;
+use rankrun_sys::{Ignore, report};
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::runs::{self, Selected};
 use crate::views;
 
 const LOOK_AT_FILES: Duration = Duration::from_millis(200);
@@ -25,6 +27,36 @@ fn show_more(path: &Path, shown: &mut u64, out: &mut dyn Write) -> io::Result<()
     out.flush()
 }
 
+fn announce(job_id: &str) {
+    report(format_args!(
+        "following job {job_id}; Ctrl-C leaves it running"
+    ));
+}
+
+/// For a job whose scheduler keeps no log on this machine. Gives its exit status.
+pub fn through_mirror(job_id: &str, dir: &RunDir, env: &Environment) -> Result<u8> {
+    announce(job_id);
+    // A job that fails before its ranks start has no output, and its outcome says why.
+    crate::commands::logs::follow(dir, env).ignore("following the output");
+    runs::until_ended(&[Selected::Run(dir.clone())], None, env)?;
+    let Some(summary) = dir.submission().and_then(|record| record.outcome) else {
+        bail!(
+            "the outcome of job {job_id} cannot be recorded in {}",
+            dir.path().display()
+        );
+    };
+    let run = dir.first_start().map(|run| RunInfo {
+        dir: dir.path().into(),
+        ..run
+    });
+    writeln!(
+        views::stderr(),
+        "{}",
+        views::outcome::closing(&summary, run.as_ref())
+    )?;
+    Ok(summary.exit_code)
+}
+
 /// Gives the job's exit status.
 pub fn until_it_ends(
     scheduler: &dyn Scheduler,
@@ -32,9 +64,7 @@ pub fn until_it_ends(
     run_dir: &Path,
 ) -> Result<u8> {
     let job_id = job.id;
-    report(format_args!(
-        "following job {job_id}; Ctrl-C leaves it running"
-    ));
+    announce(&job_id);
     let (run, began, mut offsets) = (RunDir::at(run_dir), Instant::now(), [0, 0]);
     let (mut asked, mut failures, mut waits_for) = (began, 0, None);
     loop {

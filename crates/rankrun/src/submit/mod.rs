@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use pending::PendingJob;
 use rankrun_config::torchrun::Flags;
-use rankrun_model::spec::{JobSpec, SlurmOption};
+use rankrun_model::spec::{JobDraft, JobSpec, SlurmOption};
 use rankrun_model::{Environment, FORMAT};
 use rankrun_rundir::analysis::Run;
 use rankrun_rundir::stored::{Purpose, StoredJob};
@@ -49,6 +49,10 @@ fn jobs_to_await(word: &str, env: &Environment) -> Result<Vec<String>> {
                 run.state.name()
             ),
             // The array's id stands for all its tasks, of which there may be thousands.
+            Some(submitted) if submitted.job.kubernetes.is_some() => bail!(
+                "{} is on Kubernetes, so no scheduler can wait for it\n  hint: run `rankrun wait {word}` first",
+                run.title()
+            ),
             Some(submitted) if matches!(selected, runs::Selected::Sweep(_)) => {
                 ids.extend(submitted.job.id.split('_').next().map(String::from))
             }
@@ -64,15 +68,42 @@ fn jobs_to_await(word: &str, env: &Environment) -> Result<Vec<String>> {
     Ok(ids)
 }
 
+/// Leaves the job the keys of only one scheduler. With `must_choose`, a job with both needs --scheduler.
+pub fn choose_scheduler(flags: &Flags, draft: &mut JobDraft, must_choose: bool) -> Result<()> {
+    let has_kubernetes = draft
+        .groups()
+        .iter()
+        .any(|group| group.kubernetes.is_some());
+    match flags.text("scheduler") {
+        Some("slurm") => draft
+            .roles
+            .iter_mut()
+            .chain([&mut draft.group])
+            .for_each(|group| group.kubernetes = None),
+        Some("kubernetes") if has_kubernetes => draft.job.slurm.clear(),
+        Some("kubernetes") => {
+            bail!("--scheduler kubernetes needs kubernetes.image, in the job file or by --set")
+        }
+        Some(other) => bail!("--scheduler: {other:?} is not slurm or kubernetes"),
+        None if must_choose && has_kubernetes && !draft.job.slurm.is_empty() => {
+            bail!(
+                "the job has options for both Slurm and Kubernetes\n  hint: give --scheduler slurm or --scheduler kubernetes"
+            )
+        }
+        None => {}
+    }
+    Ok(())
+}
+
 impl<'a> Submitter<'a> {
-    pub fn new(flags: &'a Flags, env: &'a Environment) -> Result<Self> {
+    pub fn new(flags: &'a Flags, job: &JobSpec, env: &'a Environment) -> Result<Self> {
         let after = flags
             .all("after")
             .map(|word| jobs_to_await(word, env).context("--after"))
             .collect::<Result<Vec<_>>>()?
             .concat();
         Ok(Self {
-            scheduler: rankrun_scheduler::scheduler(env),
+            scheduler: rankrun_scheduler::scheduler_for(job, env),
             env,
             typed: &flags.for_sbatch,
             after,
@@ -85,7 +116,10 @@ impl<'a> Submitter<'a> {
                 bail!(
                     "the scheduler chooses the hosts of a submitted job; to name them, use --nodelist"
                 );
-            } else if draft.groups().iter().all(|group| group.container.is_none())
+            } else if draft
+                .groups()
+                .iter()
+                .all(|group| group.container.is_none() && group.kubernetes.is_none())
                 && !draft.job.workdir.is_dir()
             {
                 bail!(
@@ -113,6 +147,7 @@ impl<'a> Submitter<'a> {
             let mut carried = stored.clone();
             carried.purpose = Purpose::Submitted;
             batches.push(BatchJob {
+                id: &job.id,
                 job: spec,
                 json: serde_json::to_string(&carried)?,
                 secrets,

@@ -47,6 +47,8 @@ impl<'a> Preparation<'a> {
             ..
         }: Job,
     ) -> Result<PendingJob> {
+        // Its `run_dir` is then a path in its pods, and the directory here is a mirror of that.
+        let is_remote = draft.finish().has_kubernetes();
         let (job, env) = (&mut draft.job, self.env);
         let code = self.code.entry(job.workdir.clone()).or_insert_with(|| {
             job.snapshot
@@ -58,6 +60,7 @@ impl<'a> Preparation<'a> {
         if let Some(dir) = job.run_dir.take() {
             job.run_dir_pattern = Some(Template::text(text::from_os(dir)));
         } else if job.run_dir_pattern.is_none()
+            && !is_remote
             && let Some(root) = &root
             && env.get("RANKRUN_RUNS").is_some_and(|runs| !runs.is_empty())
         {
@@ -85,6 +88,7 @@ impl<'a> Preparation<'a> {
             env,
         );
         let run_dir = asked
+            .filter(|_| !is_remote)
             .or(root.map(|root| root.join(id.as_str())))
             .context("there is no home directory; give --run-dir")?;
         Ok(PendingJob {

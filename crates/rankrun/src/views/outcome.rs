@@ -134,6 +134,30 @@ pub fn held(launch: &Launch, run: &RunInfo, hold: Duration) -> String {
     )
 }
 
+/// A run directory inside a pod goes when the pod does.
+fn logs_command(run: &RunInfo, options: &str) -> String {
+    let (env, host) = (
+        rankrun_sys::process::environment(),
+        rankrun_sys::process::host_name(),
+    );
+    let job = env
+        .get("JOB_COMPLETION_INDEX")
+        .and_then(|index| host.strip_suffix(&format!("-{index}")));
+    let is_in_home = env
+        .get("HOME")
+        .is_some_and(|home| run.dir.starts_with(text::to_path(home).join(".local")));
+    match job.filter(|_| rankrun_model::is_in_pod(&env)) {
+        _ if env.contains_key(rankrun_scheduler::kubernetes::FAILURES_VARIABLE) => {
+            format!("rankrun logs {}{options}", run.id)
+        }
+        Some(job) if is_in_home => format!("kubectl logs --prefix --tail=-1 -l job-name={job}"),
+        _ => format!(
+            "rankrun logs {}{options}",
+            text::shell_line(&[run.dir.as_path()])
+        ),
+    }
+}
+
 pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
     let colour = match summary.state {
         State::Succeeded => Colour::Green,
@@ -177,11 +201,7 @@ pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
                     .unwrap_or_default();
             let _ = match summary.attempts {
                 0 if cause.rank.is_none() => write!(lines, "\n  run:   {}", run.dir.display()),
-                _ => write!(
-                    lines,
-                    "\n  logs:  rankrun logs {}{rank}",
-                    text::shell_line(&[run.dir.as_path()])
-                ),
+                _ => write!(lines, "\n  logs:  {}", logs_command(run, &rank)),
             };
         }
     }

@@ -21,7 +21,7 @@ pub struct RoleNode {
 }
 
 pub fn nodes(launch: &Launch, group: GroupLaunch) -> Vec<RoleNode> {
-    let mut hosts = Vec::from_iter(group.mode.nodes().iter().map(|host| host.name.clone()));
+    let mut hosts = group.mode.node_names();
     hosts.extend(hosts.is_empty().then(rankrun_sys::process::host_name));
     let members = if let JobSize::Nodes { max, .. } = group.mode.size() {
         max as usize

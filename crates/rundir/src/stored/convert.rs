@@ -115,6 +115,21 @@ impl Texts for BTreeMap<String, String> {
     }
 }
 
+scalar! { serde_json::Value as serde_json::Value: Clone::clone, std::convert::identity; }
+
+impl Texts for serde_json::Value {
+    fn each_text(&mut self, change: &mut dyn FnMut(&mut String)) {
+        match self {
+            Self::String(text) => change(text),
+            Self::Array(items) => items.each_text(change),
+            Self::Object(entries) => entries
+                .values_mut()
+                .for_each(|value| value.each_text(change)),
+            Self::Null | Self::Bool(_) | Self::Number(_) => {}
+        }
+    }
+}
+
 /// Declares frozen structs. A field that a file lacks gets the value after `=`, or else its type's
 /// default. With `for TYPE`, the struct converts field by field, so that a field that is added to
 /// `TYPE` or renamed there does not compile until it is dealt with here.

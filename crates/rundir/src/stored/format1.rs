@@ -33,6 +33,7 @@ structs! {
         wrap: Option<Wrap>, container: Option<Container>, slurm: Vec<SlurmOption>, srun: Vec<SlurmOption>,
         allocation: Option<Allocation>, submission: Option<Submission>,
         #[serde(skip_serializing_if = "Option::is_none")] source: Option<Source>,
+        #[serde(skip_serializing_if = "Option::is_none")] kubernetes: Option<Kubernetes>,
         // These two make it format 2. Each of `roles` holds only the fields of a group.
         #[serde(skip_serializing_if = "Vec::is_empty")] roles: Vec<Job>,
         #[serde(skip_serializing_if = "Option::is_none")] role: Option<Role>,
@@ -41,6 +42,11 @@ structs! {
         name: String, replicas: Option<u32>, replica: u32, service: bool, beside: Option<String>,
         gpus: Option<u32>, ports: Vec<String>, needs: Vec<String>, ready: Option<Readiness>,
         alive: Option<Liveness>, first_node_arguments: Vec<Argument>, other_node_arguments: Vec<Argument>,
+    }
+    Kubernetes for spec::Kubernetes {
+        image: String, gpus_per_node: Option<u32>, rankrun: Option<String>, shm_size: Option<u64>,
+        labels: BTreeMap<String, String>, annotations: BTreeMap<String, String>, pod: serde_json::Value,
+        job: serde_json::Value,
     }
     Readiness for spec::Readiness { probe: Probe, timeout: Duration, every_node: bool }
     Liveness for spec::Liveness { probe: Option<Probe>, every: Duration, failures: u32, timeout: Duration }

@@ -57,7 +57,7 @@ macro_rules! migration {
 
 migration! {
     job: name, file, workdir, run_dir, run_dir_pattern, hosts, forward_env, deadline, webhook, slurm, source;
-    group: command, arguments, nodes, procs_per_node, procs_variable, network, launcher, restart, checkpoints,
+    group: kubernetes, command, arguments, nodes, procs_per_node, procs_variable, network, launcher, restart, checkpoints,
         signatures, preload, stop, logs, bind, checks, monitor, metrics, golden, torch, settings,
         env_files, env, presets, setup, caches, dirs, hooks, allow_failure, wrap, srun, role;
 }

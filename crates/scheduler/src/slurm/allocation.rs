@@ -151,6 +151,7 @@ impl Allocation for SlurmAllocation {
             scheduler: "Slurm",
             id: job.id.clone(),
             requeues: job.requeues,
+            replaces_launchers: false,
         })
     }
 

@@ -80,7 +80,8 @@ fn under_srun(group: &GroupSpec, caller: &Caller) -> Result<LaunchMode, Error> {
         ports: step_ports(job_id, step),
         job_key: format!("slurm-{job_id}.{step}"),
         store_at_endpoint: false,
-        step_nodes: nodes,
+        named_nodes: nodes,
+        is_in_step: true,
         ..join_settings(&group.rendezvous, 0, claim, size)
     }))
 }

@@ -45,6 +45,7 @@ impl Slurm {
                 id,
                 cluster: other_cluster.or_else(|| self.site().cluster.clone()),
                 asked_from,
+                kubernetes: None,
             },
         }
     }
@@ -175,13 +176,14 @@ impl Scheduler for Slurm {
         Ok(())
     }
 
-    fn command_in(
+    fn commands_in(
         &self,
-        job_id: &str,
+        job: &QueuedJob,
         nodes: &[String],
         words: &[String],
         on_terminal: bool,
-    ) -> Option<Command> {
+    ) -> Option<Vec<Command>> {
+        let job_id = &job.id;
         let resources = SlurmJob::with_id(job_id, &self.env)
             .status_blocking(QUERY_TIMEOUT)?
             .resources?;
@@ -206,7 +208,7 @@ impl Scheduler for Slurm {
         options.extend(on_terminal.then(|| "--pty".into()));
         let mut site = Site::default();
         site.resources = Some(resources);
-        Some(srun::srun(&site, &nodes, &options, words, &env))
+        Some(vec![srun::srun(&site, &nodes, &options, words, &env)])
     }
 
     fn status(&self, job_id: &str, timeout: Duration) -> Option<JobStatus> {

@@ -68,6 +68,7 @@ fn parse(line: &str) -> Option<(String, QueueState)> {
             || state.ends_with("_HOLD") =>
         {
             QueueState::Waiting(Waiting {
+                cause: None,
                 reason,
                 expected_start: start
                     .parse()
@@ -113,6 +114,7 @@ mod tests {
     fn lines_of_every_release_are_read() {
         let state = |line| parse(line).unwrap().1;
         let waiting = Waiting {
+            cause: None,
             reason: Some("ReqNodeNotAvail, Unavailable|n1".into()),
             expected_start: jiff::Timestamp::from_second(100).ok(),
         };

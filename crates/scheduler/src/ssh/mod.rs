@@ -25,7 +25,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 
-mod forward;
+pub(crate) mod forward;
 
 /// Logins under way at once. Those that have become agents no longer count.
 const PARALLEL_LOGINS: usize = 32;

@@ -12,39 +12,49 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-/// Returns in the worker, with its end of a socket that closes when the guard dies.
+/// It parts the worker's note from its message to the next worker.
+pub const START_OVER: char = '\0';
+
+/// Returns in the worker, with its end of a socket that closes when the guard dies, and with the
+/// message of the worker before it.
 pub fn split(
     watched: &SigSet,
     temp_dir: &TempDir,
     parent: Option<&Parent>,
     on_worker_killed: impl FnOnce(&str, ExitStatus) -> u8,
-) -> io::Result<UnixStream> {
+) -> io::Result<(UnixStream, Option<String>)> {
     // A shell that execs us may leave us its children, such as the `tee` of `> >(tee log)`.
     let inherited = tree::own_children(&[]);
-    let (guard_end, worker_end) = UnixStream::pair()?;
-    guard_end.set_nonblocking(true)?;
+
     let signal_fd = SignalFd::with_flags(watched, SfdFlags::SFD_CLOEXEC)?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    // SAFETY: the process has one thread, so the child may go on as any program does.
-    let worker = match unsafe { fork() }? {
-        ForkResult::Parent { child } => child.as_raw() as u32,
-        ForkResult::Child => {
-            setsid()?;
-            nix::sys::prctl::set_child_subreaper(true)?;
-            return Ok(worker_end);
+    let mut message = None;
+    let (status, note) = loop {
+        let (guard_end, worker_end) = UnixStream::pair()?;
+        guard_end.set_nonblocking(true)?;
+        // SAFETY: the process has one thread, so the child may go on as any program does.
+        let worker = match unsafe { fork() }? {
+            ForkResult::Parent { child } => child.as_raw() as u32,
+            ForkResult::Child => {
+                setsid()?;
+                nix::sys::prctl::set_child_subreaper(true)?;
+                return Ok((worker_end, message));
+            }
+        };
+        drop(worker_end);
+        let status = relay_signals(&signal_fd, &guard_end, worker);
+        kill_all(&inherited);
+        temp_dir.remove();
+        let mut note = String::new();
+        let _ = (&guard_end).read_to_string(&mut note);
+        match note.split_once(START_OVER) {
+            Some((_, text)) => message = Some(text.to_owned()),
+            None => break (status, note),
         }
     };
-    drop(worker_end);
-    let status = relay_signals(&signal_fd, &guard_end, worker);
-    kill_all(&inherited);
-    temp_dir.remove();
     let code = match status {
         ExitStatus::Code(code) => code,
-        killed => {
-            let mut note = String::new();
-            let _ = (&guard_end).read_to_string(&mut note);
-            on_worker_killed(&note, killed)
-        }
+        killed => on_worker_killed(&note, killed),
     };
     if let Some(parent) = parent {
         let written = (&parent.link).write_all(&[code]);

@@ -11,6 +11,7 @@ pub mod foreground;
 mod guard;
 pub mod handover;
 pub mod inherited;
+pub mod init;
 mod lifeline;
 pub mod limits;
 pub mod neighbour;
@@ -46,6 +47,8 @@ use tokio::io::unix::AsyncFd;
 pub struct Worker {
     pub children: Children,
     pub temp_dir: TempDir,
+    /// What the worker before this one has passed to [`Self::start_over`].
+    pub message: Option<String>,
     to_guard: UnixStream,
     supervision: std::cell::OnceCell<tokio::runtime::Handle>,
 }
@@ -55,6 +58,12 @@ impl Worker {
     pub fn leave_note(&self, note: &str) {
         let written = (&self.to_guard).write_all(note.as_bytes());
         written.ignore("leaving the guard a note");
+    }
+
+    /// Ends this worker with all that it has started, and has the guard start another.
+    pub fn start_over(&self, message: &str) -> ! {
+        self.leave_note(&format!("{}{message}", guard::START_OVER));
+        std::process::exit(0)
     }
 
     /// The thread for heartbeats and decisions. Its tasks must not open files, start processes or
@@ -95,7 +104,8 @@ pub fn run_guarded(
     let start = || {
         let temp_dir = TempDir::choose();
         let watched = signals::block(ending)?;
-        let to_guard = guard::split(&watched, &temp_dir, parent.as_ref(), on_worker_killed)?;
+        let (to_guard, message) =
+            guard::split(&watched, &temp_dir, parent.as_ref(), on_worker_killed)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -111,6 +121,7 @@ pub fn run_guarded(
             let worker = Rc::new(Worker {
                 children,
                 temp_dir,
+                message,
                 to_guard,
                 supervision: Default::default(),
             });

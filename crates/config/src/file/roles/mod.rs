@@ -8,7 +8,7 @@ use super::sections::{environment, role::ROLE};
 use super::{Problem, lint, overlay};
 use crate::yaml::{Entry, Node, Value};
 use rankrun_model::spec::{
-    Argument, GroupSpec, JobDraft, Launcher, NodeCount, Role, RoleField, Template,
+    Argument, GroupSpec, JobDraft, Launcher, NodeCount, Role, RoleField, Stop, Template,
 };
 
 const MOST_ROLES: usize = 64;
@@ -107,6 +107,7 @@ fn read_role(
         role: Some(role),
         settings: draft.group.settings.clone(),
         env_files: draft.group.env_files.clone(),
+        stop: Stop::default_in(reader.env),
         ..GroupSpec::default()
     };
     let mut own = JobDraft {

@@ -9,6 +9,7 @@ pub mod environment;
 pub mod faults;
 pub mod folders;
 pub mod hooks;
+pub mod kubernetes;
 pub mod metrics;
 pub mod output;
 pub mod role;

@@ -4,7 +4,7 @@ use super::{Reason, Running};
 use crate::group::policy::{self, Decision, Nodes, Reach};
 use crate::group::{GroupCoordinator, GroupTask, Phase, Verdict};
 use rankrun_model::spec::Launcher;
-use rankrun_model::{Answer, Cause, EventKind, Kind, Summary};
+use rankrun_model::{Answer, Cause, EventKind, ExitStatus, Kind, Signal, StopMode, Summary};
 use rankrun_text as text;
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use std::time::Duration;
 impl GroupCoordinator {
     pub(in crate::group) fn conclude_if_due(&mut self, now: Duration) {
         if matches!(&self.phase, Phase::Running(running) if running.busy.is_empty() && !running.awaits_stack_dump())
+            && !self.awaits_terminations()
             && !self.awaits_verdict(now)
         {
             self.record_plans();
@@ -36,13 +37,14 @@ impl GroupCoordinator {
                 "warning: {name} was still being saved when the ranks were stopped"
             ));
         }
+        self.report_killed(&running);
         let is_requested = matches!(running.reason, Some(Reason::Requested));
         let unexplained =
             || Summary::failure(Cause::new(Kind::Unknown, "not every rank ran to its end"));
         let failure = running
             .failure()
             .or_else(|| (!is_requested && !running.all_succeeded()).then(unexplained));
-        let failure = failure.map(|summary| self.in_role(summary));
+        let failure = failure.map(|summary| self.in_role(self.naming_terminated(summary)));
         self.note_downtime(running.failed_at().unwrap_or(now), failure.clone());
         // The restart policy goes by the group's own failure, even where another role is named as the cause.
         let (cause, is_excused) = (
@@ -177,6 +179,25 @@ impl GroupCoordinator {
                 self.last_failure = Some(summary.clone());
                 self.start_again(now, Some(summary));
             }
+        }
+    }
+
+    /// A rank that was told to stop may have been saving.
+    fn report_killed(&mut self, running: &Running) {
+        let had_grace = running
+            .sent_stops
+            .iter()
+            .all(|stop| stop.mode == StopMode::Graceful);
+        let exits = running.exits.iter().map(|timed| &timed.exit);
+        let killed =
+            exits.filter(|exit| exit.signalled && exit.status == ExitStatus::Signal(Signal::KILL));
+        let ranks = Vec::from_iter(killed.map(|exit| exit.rank.0));
+        if had_grace && !ranks.is_empty() && (running.is_cancelled() || self.terminations.has_any())
+        {
+            self.notice(format!(
+                "warning: {} did not exit within the grace period of {}, so any save was cut short by SIGKILL\n  hint: stop.grace gives more time",
+                text::numbered("rank", ranks), text::duration(self.settings.spec.stop.grace)
+            ));
         }
     }
 

@@ -268,6 +268,7 @@ impl GroupCoordinator {
             .copied()
             .zip(assignments.iter().map(|a| a.place))
             .collect();
+        self.terminations = Default::default();
         let members = ids
             .iter()
             .map(|id| Member {

@@ -549,6 +549,7 @@ impl World {
             size: self.shape.size,
             job_key: "job".into(),
             link_address: Some(address(node)),
+            continuation: None,
         };
         let Node {
             generation,
@@ -843,7 +844,7 @@ impl World {
         {
             match command {
                 Command::Send(envelope) => self.send_to_coordinator(node, envelope),
-                Command::Reconnect => {
+                Command::Reconnect { .. } => {
                     self.within(Duration::from_millis(100), Happening::Reconnect(node))
                 }
                 Command::RunStage { round, stage } => {
@@ -1044,6 +1045,9 @@ impl World {
                 Command::QueryDrained => {}
                 Command::QueryStopReason => {
                     self.within(Duration::from_secs(1), Happening::StopReason)
+                }
+                Command::AwaitReplacement | Command::StartOver(_) => {
+                    unreachable!("no simulated coordinator is replaced")
                 }
                 Command::Exit { summary, requeue } => {
                     (self.outcome, self.requeue, self.ended_at) =

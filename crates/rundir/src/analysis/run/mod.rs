@@ -92,6 +92,23 @@ impl Run {
         self.dir.liveness(&self.this_host) == crate::Liveness::Running
     }
 
+    /// A run may have begun while some of its nodes still wait.
+    fn has_open_attempt(&self, history: &History) -> bool {
+        let is_open = |history: &History| {
+            history.held.is_some()
+                || history
+                    .attempts
+                    .last()
+                    .is_some_and(|attempt| attempt.ended.is_none())
+        };
+        is_open(history)
+            || self
+                .dir
+                .roles_of(&self.job)
+                .iter()
+                .any(|role| History::read(&role.dir).is_ok_and(|own| is_open(&own)))
+    }
+
     pub fn status(&self) -> Result<Status> {
         self.read().map(|(status, _)| status)
     }
@@ -125,7 +142,7 @@ impl Run {
         );
         // A job that was requeued has an outcome, which is not its last.
         let is_pending = if has_begun {
-            self.waiting.is_some() && state.has_ended()
+            self.waiting.is_some() && (state.has_ended() || !self.has_open_attempt(&history))
         } else {
             summary.is_none()
         };
@@ -221,6 +238,14 @@ impl Run {
             cause: summary
                 .and_then(|summary| summary.cause)
                 .or(held_for.flatten())
+                .or_else(|| {
+                    self.waiting
+                        .as_ref()
+                        .filter(|_| is_pending)?
+                        .cause
+                        .as_deref()
+                        .cloned()
+                })
                 .or_else(|| (state == RunPhase::Lost).then(vanished)),
             started,
             until,
