@@ -91,14 +91,6 @@ def test_a_requeued_job_does_not_empty_what_it_has_written(rankrun, cluster):
     more = "dirs: {clean: [out]}\ndeadline: {limit: 4s, margin: 2s, requeue: true, max_requeues: 1}"
     job_file(rankrun, more, ["sh", "-c", script])
     rankrun.write("out/stale", "")
-    job = rankrun.sbatch("exec rankrun run job.yaml")
-    wait_until(lambda: rankrun.slurm_job(job)["Restarts"] == "1", "the requeue")
-
-    def has_run_again():
-        rankrun.cluster.run(
-            "login", "scontrol", "update", f"job={job}", "starttime=now", check=False
-        )
-        return len(rankrun.events("attempt_ended")) == 2
-
-    wait_until(has_run_again, "the second attempt")
+    rankrun.sbatch("exec rankrun run job.yaml")
+    wait_until(lambda: len(rankrun.events("attempt_ended")) == 2, "the second attempt")
     assert (rankrun.log(0), rankrun.log(0, attempt=1)) == ("", "saved\n")

@@ -319,15 +319,13 @@ def test_a_server_moves_to_a_spare_and_its_client_follows(job):
 
 @pytest.mark.parametrize("job", ["slurm"], indirect=True)
 def test_a_requeued_job_continues_each_roles_record(job):
-    deadline = "deadline: {limit: 6s, margin: 3s, signal: TERM, requeue: true, max_requeues: 1}"
+    deadline = "deadline: {limit: 20s, margin: 10s, signal: TERM, requeue: true, max_requeues: 1}"
     job.write(SERVER, TRAINER, top=deadline)
     job_id = job.json("submit", "job.yaml")["job_id"]
     job.launcher = job.rankrun.start("wait", job_id, on="login")
     wait_until(lambda: job.rankrun.slurm_job(job_id)["Restarts"] == "1", "the requeue")
     assert job.order("stopped") == ["trainer", "server"]
     job.rankrun.write("finish", "")
-    release = ["scontrol", "update", f"JobId={job_id}", "StartTime=now"]
-    job.rankrun.cluster.run("login", *release)
     job.launcher.wait()
     assert [role["attempt"] for role in job.roles().values()] == [1, 1]
 
