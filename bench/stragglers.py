@@ -67,6 +67,18 @@ def window(place: Any) -> tuple[list[Any], float]:
     return found, (len(steps(place)) - before) / (time.time() - began)
 
 
+def is_behind(place: Any, rank: int, since: float) -> bool:
+    """Whether the ranks' own timers show that this one has worked longer, by 6% of the time or more."""
+
+    def work(path: Any) -> float:
+        lines = [line.split() for line in path.read_text().split("\n")[:-1]]
+        return sum(float(seconds) for when, seconds in lines if float(when) >= since)
+
+    own = place.dir / f"work-{rank}"
+    others = statistics.median(work(path) for path in place.dir.glob("work-?") if path != own)
+    return work(own) - others >= 0.06 * (time.time() - since)
+
+
 def start(place: Any, hosts: int, arguments: list[str]) -> None:
     flags = [f"--hosts=n[1-{hosts}]", "--hang-timeout=1h"]
     place.start(
@@ -78,10 +90,13 @@ def start(place: Any, hosts: int, arguments: list[str]) -> None:
 def campaign(place: Any, hosts: int, kinds: list[str]) -> None:
     rates = []
     for _ in range(WINDOWS // 2):
+        began = time.time()
         found, rate = window(place)
         rates.append(rate)
+        is_confirmed = bool(found) and all(is_behind(place, each["rank"], began) for each in found)
+        counts["clean", "confirmed"] += is_confirmed
         counts.update([("clean", "windows"), *[("clean", "wrong")] * bool(found)])
-        print("clean", hosts, round(rate, 1), found, file=sys.stderr)
+        print("clean", hosts, round(rate, 1), is_confirmed, found, file=sys.stderr)
     for kind in itertools.islice(itertools.cycle(kinds), WINDOWS // 2):
         rank = draw.randrange(hosts)
         with injected(place, kind, rank):
@@ -145,3 +160,4 @@ table(
         for kind in [*costs, "clean"]
     ],
 )
+print(f"Alarms in clean windows that the ranks' own timers confirm: {counts['clean', 'confirmed']}")

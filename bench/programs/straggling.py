@@ -2,6 +2,7 @@
 
 Arguments: the batch size, and the seconds for which a step leaves the CPU, as if to a GPU.
 Rank 0 saves a checkpoint every 3 s, and appends each step's number and time to `steps`.
+Each rank appends to `work-RANK` when it had its gradients, and how long that took since the step began.
 """
 
 import gc
@@ -47,8 +48,11 @@ if dist.get_world_size() <= len(os.sched_getaffinity(0)):
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 ballast, saved = torch.zeros(1 << 25 if rank == 0 else 0), time.time()
-with open("steps", "a", buffering=1) as report:
+began = 0.0
+with open("steps", "a", buffering=1) as report, open(f"work-{rank}", "a", buffering=1) as work:
+    model.module.weight.register_hook(lambda _: print(time.time(), time.time() - began, file=work))
     for step in itertools.count():
+        began = time.time()
         optimizer.zero_grad()
         loss = model(load_batch()).square().mean()
         time.sleep(OFF_CPU)
