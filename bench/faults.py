@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import itertools
 import random
-import re
 import sys
 import time
 from collections import Counter, defaultdict
@@ -36,7 +35,7 @@ RANK_FAULTS = SIGNALS | {
 NODE_FAULTS = dict.fromkeys(["power cut", "partition", "launcher killed"], "node_lost")
 KINDS = RANK_FAULTS | NODE_FAULTS
 PER_JOB = 8
-TORCHRUN_PATIENCE = 45
+
 Tally = dict[str, Counter]
 # Seconds from each power cut to the next step.
 RESUMED_AFTER: list[float] = []
@@ -139,42 +138,6 @@ def rankrun_job(
             tally[fault].update(equal=is_equal and code == 0)
 
 
-def torchrun_trial(
-    cluster: Any, fault: str, chance: random.Random, tally: Tally, right: list[str]
-) -> None:
-    """One fault in a job of its own, with a short time-out for collectives and a spare launcher."""
-    prepare(cluster)
-    with workplace(cluster) as place:
-        flags = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--shutdown-timeout=2"]
-        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=n1"]
-        flags += ["--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3"]
-        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        jobs = [
-            place.spawn("torchrun", *flags, PROGRAM, 10, on=host, env=env) for host in ("n1", "n2")
-        ]
-        # n1 serves the rendezvous, as the login host does for rankrun, so it is not taken away.
-        rank = chance.randrange(2 * (fault in NODE_FAULTS), 4)
-        inject(place, fault, rank, chance)
-        if fault in NODE_FAULTS:
-            jobs[1] = place.spawn("torchrun", *flags, PROGRAM, 10, on="n3", env=env)
-        wait_until(lambda: not (place.dir / f"fault-{rank}").exists(), "the fault")
-        place.write("finish", "")
-        until = time.monotonic() + TORCHRUN_PATIENCE
-        while time.monotonic() < until and any(job.popen.poll() is None for job in jobs):
-            time.sleep(0.2)
-        pattern = r"E\d+ (\S+) .* failed \(exitcode: \S+ local_rank: (\d)"
-        named = sorted(
-            (at, 2 * node + int(local))
-            for node in (0, 1)
-            for at, local in re.findall(pattern, place.started[node].err)
-        )
-        is_right = fault not in NODE_FAULTS and [culprit for _, culprit in named[:1]] == [rank]
-        has_succeeded = all(job.popen.poll() == 0 for job in jobs)
-        tally[fault].update(
-            trials=1, right=is_right, equal=has_succeeded and weights(place) == right
-        )
-
-
 def shuffled(names: dict[str, str], chance: random.Random) -> Iterator[str]:
     while True:
         yield from chance.sample(list(names), len(names))
@@ -183,13 +146,13 @@ def shuffled(names: dict[str, str], chance: random.Random) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--torchrun", type=int, default=2, help="its trials of each fault")
+
     parser.add_argument("--node-timeout", help="in the place of the default")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     chance = random.Random(options.seed)
     ours: Tally = defaultdict(Counter)
-    theirs: Tally = defaultdict(Counter)
+
     of_ranks, of_nodes = shuffled(RANK_FAULTS, chance), shuffled(NODE_FAULTS, chance)
     with cluster_of(3, ssh=True) as cluster:
         right = undisturbed(cluster)
@@ -198,22 +161,15 @@ def main() -> int:
             rankrun_job(
                 cluster, chance.sample(faults, PER_JOB), chance, ours, right, options.node_timeout
             )
-        for fault in list(KINDS) * options.torchrun:
-            torchrun_trial(cluster, fault, chance, theirs, right)
 
     jobs = ours.pop("jobs", Counter())
-    for tally in (ours, theirs):
-        tally["all"] = sum(tally.values(), Counter())
-
-    def scores(fault: str) -> list[str]:
-        return [
-            f"{t[fault][key]:d}/{t[fault]['trials']}"
-            for t in (ours, theirs)
-            for key in ("right", "equal")
-        ]
-
-    header = ["Fault", "Kind", "rankrun: rank and kind", "recovered", "torchrun: rank", "recovered"]
-    table(header, [[fault, KINDS.get(fault, ""), *scores(fault)] for fault in [*KINDS, "all"]])
+    ours["all"] = sum(ours.values(), Counter())
+    rows = [
+        [fault, KINDS.get(fault, "")]
+        + [f"{ours[fault][key]:d}/{ours[fault]['trials']}" for key in ("right", "equal")]
+        for fault in [*KINDS, "all"]
+    ]
+    table(["Fault", "Kind", "Right rank and kind", "Recovered"], rows)
     print(
         f"rankrun's {jobs['trials']} jobs: {jobs['equal']} with equal weights, "
         f"{jobs['orphans']} orphans, {jobs['false_successes']} false successes"

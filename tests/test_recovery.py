@@ -212,7 +212,7 @@ def test_the_webhook_hears_of_the_restart_and_the_failure(rankrun):
 
 @pytest.mark.timeout(900)
 def test_a_short_fault_campaign(rankrun, cluster):
-    words = [sys.executable, ROOT / "bench/faults.py", "--trials=24", "--torchrun=0"]
+    words = [sys.executable, ROOT / "bench/faults.py", "--trials=24"]
     campaign = rankrun.spawn(*words, env={"RANKRUN_BINARY": BINARY})
     # Each trial gets the harness's patience, which the whole would exhaust on a busy machine.
     for trials in range(1, 25):
