@@ -27,6 +27,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
         }
     }
-    println!("cargo::rustc-env=RANKRUN_PROTOCOL={:.16x}", hash.finalize());
+    println!(
+        "cargo::rustc-env=RANKRUN_PROTOCOL={:.16}",
+        hex::encode(hash.finalize())
+    );
     Ok(())
 }

@@ -31,13 +31,13 @@ pub fn load(temp_dir: &TempDir, env: &mut Environment) -> io::Result<()> {
     let folder: PathBuf = temp_dir.path()?.join("python");
     if text::from_os(&folder).contains(':') {
         return Err(io::Error::other(
-            "PYTHONPATH cannot hold the temporary folder, whose name has a colon",
+            "PYTHONPATH cannot hold the temporary directory, whose name has a colon",
         ));
     }
     if !FILES.iter().all(|(name, _)| folder.join(name).exists()) {
         // A cleaner may have left a part of it.
         let _ = fs::remove_dir_all(&folder);
-        // The folder is there whole or not at all, even on a full disk.
+        // The directory is there whole or not at all, even on a full disk.
         let partial = folder.with_extension("partial");
         fs::create_dir_all(&partial)?;
         FILES

@@ -91,7 +91,7 @@ pub struct ProfileOrder {
 /// Data of any amount for the run directory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Upload {
-    /// What a hook or a set-up step printed.
+    /// What a hook or a setup step printed.
     StepOutput { step: String, lines: Vec<String> },
     /// The next part of one of Ray's node-local logs.
     RayLog {

@@ -10,7 +10,7 @@ pub struct View {
     /// Follows the closing words of a job that is held for this long.
     pub held: fn(&Launch, &RunInfo, std::time::Duration) -> String,
     /// Follows the closing words.
-    pub locations: fn(&Launch, &RunInfo) -> String,
+    pub locations: fn(&Launch, &RunInfo, &Summary) -> String,
 }
 
 /// A view that panics says nothing, and the job goes on.

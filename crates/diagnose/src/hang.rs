@@ -311,7 +311,7 @@ pub fn explain(stack_dump: &StackDump, exits: &[TimedExit], lead: &str) -> Cause
     let Some((found, culprit)) = suspects(stack_dump)
         .and_then(|found| snapshot(found.ranks[0]).map(|culprit| (found, culprit)))
     else {
-        let advice = "No one rank stands out. Check the network, what all ranks wait for, and whether the time-out is too short for a checkpoint or an evaluation.";
+        let advice = "No one rank stands out. Check the network, what all ranks wait for, and whether the timeout is too short for a checkpoint or an evaluation.";
         return Cause::new(Kind::Hang, lead)
             .advise(advice)
             .shown_by(evidence(stack_dump, None));
@@ -339,7 +339,7 @@ pub fn explain(stack_dump: &StackDump, exits: &[TimedExit], lead: &str) -> Cause
             culprit,
             Kind::Hang,
             found.why,
-            "Look at what this rank does there. If that work is only slow, raise the time-out.",
+            "Look at what this rank does there. If that work is only slow, raise the timeout.",
         ),
     };
     cause.also = found.ranks[1..].into();
@@ -347,7 +347,7 @@ pub fn explain(stack_dump: &StackDump, exits: &[TimedExit], lead: &str) -> Cause
     cause
 }
 
-/// Adds to the cause of a time-out in a collective where the missing ranks were.
+/// Adds to the cause of a timeout in a collective where the missing ranks were.
 pub fn locate(summary: Summary, stack_dump: &StackDump) -> Summary {
     let is_timeout = |cause: &&Cause| {
         matches!(

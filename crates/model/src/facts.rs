@@ -1,4 +1,4 @@
-//! What a node's set-up leaves behind, as the input to planning.
+//! What a node's setup leaves behind, as the input to planning.
 
 use crate::spec::GroupSpec;
 use crate::{Changes, Environment};

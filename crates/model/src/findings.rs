@@ -28,7 +28,7 @@ pub enum Check {
     Versions,
     /// The user's own.
     Run,
-    /// The job's own set-up, where `rankrun doctor` finds that it fails.
+    /// The job's own setup, where `rankrun doctor` finds that it fails.
     Setup,
     /// A real all-reduce, which only `rankrun doctor` runs.
     Collective,

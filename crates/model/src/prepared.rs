@@ -82,7 +82,7 @@ impl PythonEnvironment {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prepared {
-    /// What set-up changed. The node's environment already holds it.
+    /// What setup changed. The node's environment already holds it.
     pub setup: Changes,
     /// What `before` and the steps after it export, which wins over all else.
     pub exported: Changes,
@@ -108,7 +108,7 @@ pub struct Prepared {
     /// How many of its nodes a `before` hook has asked for.
     pub nodes_in_use: Option<u32>,
     pub limits: Vec<SoftLimit>,
-    /// Environments that did not exist at set-up, and that `once` may make.
+    /// Environments that did not exist at setup, and that `once` may make.
     pub awaited: Vec<PythonEnvironment>,
     /// The variables and the directory left by steps that a restart does not repeat.
     pub remembered: BTreeMap<String, (Changes, Option<PathBuf>)>,

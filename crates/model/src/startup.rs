@@ -20,7 +20,7 @@ impl Startup {
         [
             ("queue", self.queue),
             ("rendezvous", self.rendezvous),
-            ("set-up", self.setup),
+            ("setup", self.setup),
             ("import", self.import),
             ("checks", self.checks),
             ("first progress", self.first_progress),

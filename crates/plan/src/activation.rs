@@ -1,4 +1,4 @@
-//! What set-up decides without touching the machine: Python environments and rank counts.
+//! What setup decides without touching the machine: Python environments and rank counts.
 
 use crate::env_rules::path_list;
 use rankrun_model::spec::{GroupSpec, ProcCount};

@@ -4,7 +4,7 @@ use rankrun_model::spec::Caches;
 use rankrun_model::{Changes, Environment};
 use std::path::{Path, PathBuf};
 
-/// Each variable with its folder under the root.
+/// Each variable with its directory under the root.
 const FOLDERS: &[(&str, &str)] = &[
     ("HF_HOME", "huggingface"),
     ("HF_HUB_CACHE", "huggingface/hub"),

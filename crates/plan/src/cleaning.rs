@@ -1,10 +1,10 @@
-//! Decides whether a folder may be emptied.
+//! Decides whether a directory may be emptied.
 
 use std::path::Path;
 
 /// Why `path` must not be emptied. All paths are free of symbolic links.
 ///
-/// `precious` names folders that must outlive the cleaning, such as the working directory.
+/// `precious` names directories that must outlive the cleaning, such as the working directory.
 pub fn refusal_reason(path: &Path, precious: &[(&str, &Path)]) -> Option<String> {
     const HOMES: [&str; 3] = ["home", "Users", "users"];
     let holds_homes = |folder: &Path| {

@@ -58,7 +58,7 @@ impl Variables {
 /// It stands for its plan, whose `env` and `origins` stay empty until [`Draft::finish`].
 pub struct Draft {
     plan: RankPlan,
-    /// What goes on top of the node's set-up.
+    /// What goes on top of the node's setup.
     pub variables: Variables,
 }
 

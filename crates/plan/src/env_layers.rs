@@ -1,11 +1,11 @@
-//! The variables that go under a job's set-up, and those that go over it.
+//! The variables that go under a job's setup, and those that go over it.
 
 use crate::env_rules::is_late;
 use crate::{Scope, caches};
 use rankrun_model::Changes;
 use rankrun_model::spec::{SettingSource, presets};
 
-/// What goes under set-up: presets' defaults, `env_file` and the settings.
+/// What goes under setup: presets' defaults, `env_file` and the settings.
 pub fn first_layer(scope: &Scope) -> Changes {
     let Scope { group, facts, .. } = scope;
     let mut changes = Changes::default();
@@ -45,7 +45,7 @@ pub fn first_layer(scope: &Scope) -> Changes {
     changes
 }
 
-/// What set-up cannot undo: the caches, and what presets cannot work without.
+/// What setup cannot undo: the caches, and what presets cannot work without.
 pub fn forced_layer(scope: &Scope) -> Changes {
     let mut changes = Changes::default();
     if let Some(moved) = &scope.group.caches {

@@ -9,7 +9,7 @@ pub(crate) fn is_late(setting: &Setting) -> bool {
     !setting.value.fields().all(is_early)
 }
 
-/// Settings with placeholders that set-up cannot know.
+/// Settings with placeholders that setup cannot know.
 pub fn late_settings(group: &GroupSpec) -> impl Iterator<Item = &Setting> {
     group.settings.iter().filter(|setting| is_late(setting))
 }

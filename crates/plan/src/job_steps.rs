@@ -24,7 +24,7 @@ pub enum JobStep {
     CountRanks,
     Clean(Template),
     Sync(Uv, Duration),
-    /// Activates the environments that set-up did not find. `last_chance` makes that a failure.
+    /// Activates the environments that setup did not find. `last_chance` makes that a failure.
     ActivateNew {
         last_chance: bool,
     },

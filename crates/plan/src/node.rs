@@ -38,7 +38,7 @@ impl Node<'_> {
         }
     }
 
-    /// A folder of torchrun's layout, for this attempt.
+    /// A directory of torchrun's layout, for this attempt.
     pub(crate) fn attempt_dir(&self) -> Option<PathBuf> {
         Some(
             self.facts

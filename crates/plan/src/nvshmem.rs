@@ -9,7 +9,7 @@ const FAMILY: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_FAMILY";
 
 pub struct Installation {
     pub home: String,
-    /// The folder that holds `libnvshmem_host`.
+    /// The directory that holds `libnvshmem_host`.
     pub libraries: String,
     pub found_in: &'static str,
 }

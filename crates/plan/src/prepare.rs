@@ -14,7 +14,7 @@ pub enum Step {
     CountProcs(ProcCount),
     /// Finds the interfaces, and whether the host's name is of use to other nodes.
     ReadNetwork,
-    /// Makes the root of torchrun's file layout: in `parent`, or else in a temporary folder.
+    /// Makes the root of torchrun's file layout: in `parent`, or else in a temporary directory.
     MakeElasticDir {
         parent: Option<PathBuf>,
         keep: bool,

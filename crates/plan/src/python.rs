@@ -90,7 +90,7 @@ fn target(argv: &[OsString]) -> Result<std::ops::Range<usize>, PreloadError> {
 /// How to start a process from which this node's ranks can be forked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PreloadSpec {
-    /// One rank's, whose command, folder and limits the process takes.
+    /// One rank's, whose command, directory and limits the process takes.
     pub plan: RankPlan,
     pub target: std::ops::Range<usize>,
     /// What all ranks of all attempts have in common.
@@ -202,7 +202,7 @@ impl PreloadSpec {
                     .map_or_else(|why| why.to_string(), |_| "it runs another program".into()),
             );
         } else if (&plan.cwd, &plan.limits) != (&self.plan.cwd, &self.plan.limits) {
-            return Some("its folder or its limits have changed".into());
+            return Some("its directory or its limits have changed".into());
         }
         let changed =
             differing(&self.env, env).find(|name| read.contains(*name) || is_read_at_load(name));

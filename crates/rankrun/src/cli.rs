@@ -150,13 +150,59 @@ fn with_common_flags(command: clap::Command) -> clap::Command {
     )
 }
 
-fn with_launch_flags(command: clap::Command) -> clap::Command {
+/// The flags that a launch command's help shows, in that order. `rankrun --help` has the others.
+fn own_flags(command: &str) -> Option<&'static [&'static str]> {
+    Some(match command {
+        "run" => &[
+            "set", "hosts", "hostfile", "detach", "hold", "sweep", "rerun", "after", "run-dir",
+            "id-file", "help",
+        ],
+        "plan" => &[
+            "json",
+            "set",
+            "nnodes",
+            "nproc-per-node",
+            "host-facts",
+            "sweep",
+            "scheduler",
+            "help",
+        ],
+        "check" => &["json", "set", "sweep", "scheduler", "help"],
+        "submit" => &[
+            "follow",
+            "dry-run",
+            "json",
+            "scheduler",
+            "set",
+            "after",
+            "sweep",
+            "sweep-limit",
+            "rerun",
+            "hold",
+            "id-file",
+            "help",
+        ],
+        _ => return None,
+    })
+}
+
+fn with_launch_flags(mut command: clap::Command) -> clap::Command {
+    let own = own_flags(command.get_name());
+    if own.is_some() {
+        command = command
+            .after_help("The flags of `rankrun --help` apply too, and override the job file.");
+    }
     let describe = |flag: &rankrun_config::torchrun::Flag| {
         let arg = Arg::new(flag.name)
             .long(flag.name)
             .short(flag.short)
-            .help(flag.help)
-            .help_heading(flag.heading);
+            .help(flag.help);
+        let arg = match own.map(|own| own.iter().position(|name| *name == flag.name)) {
+            None => arg.help_heading(flag.heading),
+            Some(Some(position)) => arg.display_order(position),
+            // Completions still offer it.
+            Some(None) => arg.hide_short_help(true),
+        };
         match flag.value {
             Some(value) => arg.value_name(value),
             None => arg.action(ArgAction::SetTrue),

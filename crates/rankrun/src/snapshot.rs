@@ -9,7 +9,7 @@ use rankrun_text as text;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-/// Gives the folder, if it made one. A recorded job keeps the copy that it ran in.
+/// Gives the directory, if it made one. A recorded job keeps the copy that it ran in.
 pub fn take(job: &JobSpec, state: &mut RunState, env: &Environment) -> Result<Option<PathBuf>> {
     let Some(snapshot) = job.snapshot.as_ref().filter(|_| state.snapshot.is_none()) else {
         return Ok(None);

@@ -36,11 +36,11 @@ pub fn commands(dir: &Path, env: &Environment, output: &Path) -> [Command; 2] {
 pub fn read(commit: &str, output: &Path) -> std::io::Result<(Code, String)> {
     let (mut file, mut start) = (std::fs::File::open(output)?, Vec::new());
     (&mut file).take(LONGEST_DIFF).read_to_end(&mut start)?;
-    let mut hash = Sha256::new_with_prefix(&start);
+    let mut hash = digest_io::IoWrapper(Sha256::new_with_prefix(&start));
     std::io::copy(&mut file, &mut hash)?;
     let code = Code {
         commit: commit.trim().into(),
-        diff: (!start.is_empty()).then(|| format!("{:x}", hash.finalize())),
+        diff: (!start.is_empty()).then(|| hex::encode(hash.0.finalize())),
     };
     Ok((
         code,

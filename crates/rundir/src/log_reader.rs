@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use crate::compressed;
 
-/// A folder of logs: a run's, or an agent's spool.
+/// A directory of logs: a run's, or an agent's spool.
 #[derive(Clone, Debug)]
 pub struct Logs(PathBuf);
 

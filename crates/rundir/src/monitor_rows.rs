@@ -20,7 +20,7 @@ impl MonitorCsv {
             Self::Ranks => "ranks/",
             Self::Incidents => "incidents/",
         };
-        // The name comes from another machine, and must not lead out of the folder.
+        // The name comes from another machine, and must not lead out of the directory.
         format!("monitor/{folder}{}.csv", host.replace('/', "_"))
     }
 

@@ -31,7 +31,7 @@ const OWN_FOLDERS: [&str; 10] = [
 ];
 
 impl RunDir {
-    /// What rankrun wrote, each with its size. A folder follows its files, and the events come last,
+    /// What rankrun wrote, each with its size. A directory follows its files, and the events come last,
     /// so that a removal that was cut short can be repeated.
     pub fn own_files(&self) -> Vec<(PathBuf, u64)> {
         let (mut found, roles) = (Vec::new(), self.roles());
@@ -58,7 +58,7 @@ impl RunDir {
     pub fn remove_record(&self) -> io::Result<bool> {
         for (path, _) in self.own_files() {
             if path.symlink_metadata()?.is_dir() {
-                fs::remove_dir(&path).ignore("removing a run's folder");
+                fs::remove_dir(&path).ignore("removing a run's directory");
             } else {
                 fs::remove_file(&path)?;
             }
@@ -67,7 +67,7 @@ impl RunDir {
     }
 }
 
-/// A job may keep its own files in folders with such common names, beside rankrun's.
+/// A job may keep its own files in directories with such common names, beside rankrun's.
 fn is_foreign(path: &Path) -> bool {
     let name = |path: &Path| {
         path.file_name()

@@ -1,6 +1,6 @@
 //! Requests to a running job, as files in its run directory.
 //!
-//! They need no port and no secret, and reach the coordinator from any host that shares the folder.
+//! They need no port and no secret, and reach the coordinator from any host that shares the directory.
 //! The file's owner says who asks.
 
 use crate::error::{Error, Result};
@@ -100,7 +100,7 @@ impl RunDir {
             format!("{:016x}", fastrand::u64(..)),
         );
         fs::create_dir_all(&folder).map_err(Error::file("write to", place))?;
-        // Root's folder would be closed to the job.
+        // Root's directory would be closed to the job.
         std::os::unix::fs::lchown(&folder, Some(owner.uid()), None)
             .ignore("giving the requests to their owner");
         self.write_json(&format!("{FOLDER}/{name}.ask"), &request)
@@ -108,7 +108,7 @@ impl RunDir {
         let (answer, began) = (folder.join(format!("{name}.answer")), Instant::now());
         loop {
             let is_over = self.liveness(host) == Liveness::Over;
-            // Listing the folder makes NFS look again.
+            // Listing the directory makes NFS look again.
             if fs::read_dir(&folder)?
                 .flatten()
                 .any(|entry| entry.path() == answer)

@@ -39,12 +39,12 @@ pub(crate) fn state_root(env: &Environment) -> Option<PathBuf> {
     )
 }
 
-/// The folder that holds the runs whose directory nobody chose.
+/// The directory that holds the runs whose directory nobody chose.
 pub fn root(env: &Environment) -> Option<PathBuf> {
     variable(env, "RANKRUN_RUNS").or_else(|| state_root(env))
 }
 
-/// Creating the event log claims the folder, so that two runs never share one.
+/// Creating the event log claims the directory, so that two runs never share one.
 pub(crate) fn claim(path: &Path) -> io::Result<File> {
     rankrun_sys::files::create_dirs(path)?;
     let events = File::options()

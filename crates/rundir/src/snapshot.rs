@@ -86,7 +86,7 @@ impl Selection<'_> {
         Ok(files)
     }
 
-    /// Makes the copy in a new folder under `parent`: `name`, or else `name-2` and so on.
+    /// Makes the copy in a new directory under `parent`: `name`, or else `name-2` and so on.
     pub fn copy_into(&self, parent: &Path, name: &str) -> Result<PathBuf> {
         let files = self.files()?;
         let copy = fresh_dir(parent, &name.replace('/', "_"))?;

@@ -51,10 +51,7 @@ pub fn fingerprint(job: &StoredJob) -> String {
         .into_iter()
         .chain(of_roles)
         .collect();
-    Sha256::digest(whole)[..16]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    hex::encode(&Sha256::digest(whole)[..16])
 }
 
 fn decisive(job: &JobSpec, group: &GroupSpec) -> serde_json::Value {
@@ -148,7 +145,7 @@ impl Sweep {
             fs::remove_file(self.dir.join(name)).ignore("removing a sweep's file");
         }
         fs::remove_file(self.dir.join(RECORD))?;
-        fs::remove_dir(&self.dir).ignore("removing a sweep's folder");
+        fs::remove_dir(&self.dir).ignore("removing a sweep's directory");
         Ok(())
     }
 }

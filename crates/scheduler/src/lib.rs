@@ -1,4 +1,4 @@
-//! Where a job's nodes come from: one folder each for the local machine, ssh, Slurm and Kubernetes.
+//! Where a job's nodes come from: one directory each for the local machine, ssh, Slurm and Kubernetes.
 //!
 //! A [`Scheduler`] is a queue that takes jobs. An [`Allocation`] is the nodes of a job that is running.
 

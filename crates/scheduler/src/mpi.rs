@@ -117,7 +117,7 @@ fn mpirun(
     // In an allocation mpirun would follow Slurm's layout rather than ours.
     slurm::variables::hide_all(&mut env);
     let mut program = Path::new("mpirun");
-    // This host may lack the one that the job's set-up found, as where that is in a container.
+    // This host may lack the one that the job's setup found, as where that is in a container.
     if let Some(path) = installation.mpirun.as_ref().filter(|path| path.exists()) {
         program = path;
         env.extend(installation.env.clone());

@@ -3,9 +3,9 @@
 mod admission;
 mod ident;
 mod reinit;
-mod request;
+pub mod request;
 mod server;
-mod table;
+pub mod table;
 
 pub use ident::{Node, answer_queries};
 pub use server::{Server, probe};

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::panic::Location;
 
 pub trait Ignore<T> {
-    /// Gives up on a result. `doing` says what failed, as in "removing the temporary folder".
+    /// Gives up on a result. `doing` says what failed, as in "removing the temporary directory".
     fn ignore(self, doing: &str) -> Option<T>;
 }
 

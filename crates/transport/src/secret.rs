@@ -21,23 +21,19 @@ pub struct Secret {
     pub(crate) job: u64,
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 impl Secret {
     pub fn generate() -> io::Result<Self> {
         let mut bytes = [0; 32];
         getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(Self {
-            text: hex(&bytes),
+            text: hex::encode(bytes),
             job: 0,
         })
     }
 
     /// A secret for another program, which reveals nothing of this one.
     pub fn derive(&self, purpose: &str) -> String {
-        hex(&Sha256::digest(format!("{purpose}\0{}", self.text)))
+        hex::encode(Sha256::digest(format!("{purpose}\0{}", self.text)))
     }
 
     pub(crate) fn key(&self) -> [u8; 32] {

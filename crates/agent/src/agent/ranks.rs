@@ -79,7 +79,7 @@ impl Drop for Ranks {
     }
 }
 
-/// Makes the folder of a rank's `@record` file, without an earlier attempt's file in it.
+/// Makes the directory of a rank's `@record` file, without an earlier attempt's file in it.
 fn clear_error_file(plan: &RankPlan) -> Option<PathBuf> {
     let path = text::to_path(plan.env.get("TORCHELASTIC_ERROR_FILE")?.as_deref()?);
     fs::create_dir_all(path.parent()?).ok()?;
@@ -168,7 +168,7 @@ impl Ranks {
 
     /// Starts the next local rank. What becomes of it is reported.
     ///
-    /// With `answers`, it gets the bootstrap and leaves its stacks in that folder.
+    /// With `answers`, it gets the bootstrap and leaves its stacks in that directory.
     pub fn start(
         &mut self,
         run: &RunInfo,
@@ -197,7 +197,7 @@ impl Ranks {
                 .map(|path| ("RANKRUN_HEARTBEAT".into(), text::from_os(path))),
         );
         if let Some(folder) = answers {
-            // A full temporary folder costs the stacks, and not the job.
+            // A full temporary directory costs the stacks, and not the job.
             python_bootstrap::answer_in(folder, &mut env)
                 .and_then(|()| match fork {
                     Some(_) => Ok(()),

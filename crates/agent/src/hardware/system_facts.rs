@@ -132,7 +132,7 @@ impl Questions {
         let interfaces = rankrun_sys::hardware::interfaces().into_iter();
         let up =
             interfaces.filter(|(_, interface)| interface.is_up && !interface.addresses.is_empty());
-        // Only the coordinator's host writes logs, and others may not have that folder.
+        // Only the coordinator's host writes logs, and others may not have that directory.
         let rooms = self
             .rooms
             .iter()

@@ -24,7 +24,7 @@ pub(crate) enum Order {
     Run {
         plan: Box<RankPlan>,
         env: Environment,
-        /// The path of the agent's temporary folder, which is the third file that was passed.
+        /// The path of the agent's temporary directory, which is the third file that was passed.
         temp_dir: Option<String>,
         linger: std::time::Duration,
     },

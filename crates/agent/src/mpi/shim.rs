@@ -105,7 +105,7 @@ fn with_task_variables(mut env: Environment, plan: &RankPlan, task: Environment)
 }
 
 /// A container may have a `/tmp` of its own. The rank then reaches the heartbeat file and the rest
-/// of the agent's temporary folder through this process's descriptor of it.
+/// of the agent's temporary directory through this process's descriptor of it.
 fn redirect_temp_dir(env: &mut Environment, path: &str, folder: &OwnedFd) {
     if !text::to_path(path).exists() {
         let through = format!("/proc/{}/fd/{}", std::process::id(), folder.as_raw_fd());

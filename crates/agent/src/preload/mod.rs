@@ -156,7 +156,7 @@ impl Preloader {
         });
     }
 
-    /// Starts the import after set-up, and before an attempt waits for it.
+    /// Starts the import after setup, and before an attempt waits for it.
     pub async fn follow(self: &Rc<Self>, run: &RunInfo, stage: &Stage, facts: &NodeFacts) {
         let config = &self.context.config;
         let preload_spec = || {

@@ -1,4 +1,4 @@
-//! A rank's flight-recorder dumps: those that we ask for, and those that NCCL writes at a time-out.
+//! A rank's flight-recorder dumps: those that we ask for, and those that NCCL writes at a timeout.
 
 use super::becomes_true;
 use crate::context::{Context, run_blocking};

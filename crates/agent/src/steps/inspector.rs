@@ -138,7 +138,7 @@ impl Inspector {
     }
 }
 
-/// The interpreter that the job's set-up leads to. `launchers` is the one where it was typed.
+/// The interpreter that the job's setup leads to. `launchers` is the one where it was typed.
 fn find_python(
     group: &GroupSpec,
     facts: &NodeFacts,

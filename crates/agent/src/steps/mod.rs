@@ -136,7 +136,7 @@ async fn run_step(
             } else {
                 context.worker.temp_dir.path()
             };
-            let place = parent.unwrap_or("a temporary folder".into());
+            let place = parent.unwrap_or("a temporary directory".into());
             facts.elastic_dir = Some(made.map_err(|error| {
                 lacks(
                     facts,

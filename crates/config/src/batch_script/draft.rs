@@ -143,7 +143,7 @@ impl Draft {
         let hooks = [
             (
                 "once",
-                "runs on the first node, after set-up",
+                "runs on the first node, after setup",
                 "",
                 &self.once,
             ),

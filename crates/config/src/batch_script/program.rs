@@ -188,7 +188,7 @@ impl Converter {
                 "container",
                 format!("{{image: {}, mounts: {}}}", scalar(&image), list(&mounts)),
             );
-            self.draft.notes.push("set-up and hooks now run inside the container; leave out those that were meant for the host".into());
+            self.draft.notes.push("setup and hooks now run inside the container; leave out those that were meant for the host".into());
         }
     }
 

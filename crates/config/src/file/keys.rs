@@ -31,7 +31,7 @@ pub const KEYS: Section<JobDraft> = keys! { |reader, node, draft|
     "procs_per_node": Suggest(&["gpu", "cpu", "auto"]), "Ranks on each node" => cluster::procs(reader, node, &mut draft.group);
     "rendezvous": cluster::RENDEZVOUS.shape(), "Where the nodes meet" => cluster::rendezvous(reader, node, &mut draft.group.rendezvous);
     "network": cluster::NETWORK.shape(), "The network between the nodes" => cluster::NETWORK.read(reader, node, &mut draft.group.network);
-    "container": Either(&[Text, cluster::CONTAINER.shape()]), "The image in which set-up and ranks run"
+    "container": Either(&[Text, cluster::CONTAINER.shape()]), "The image in which setup and ranks run"
         => draft.group.container = cluster::container(reader, node);
     "launcher": Either(&[command::KIND, command::LAUNCHER.shape()]), "The conventions by which ranks start"
         => set(&mut draft.group.launcher, command::launcher(reader, node, draft.group.container.is_some()));

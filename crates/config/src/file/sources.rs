@@ -70,7 +70,7 @@ pub fn gather(
     Ok(sources)
 }
 
-/// The file that `extends` names, from the folder of the file that holds it.
+/// The file that `extends` names, from the directory of the file that holds it.
 fn base_name(
     extends: &Node,
     beside: &str,

@@ -74,7 +74,7 @@ pub const FLAGS: &[Flag] = flags! {
         PET "rdzv-backend" = "NAME" => "static or c10d [default: static]"
         PET "rdzv-endpoint" = "HOST[:PORT]" => "Where the nodes meet"
         PET "rdzv-id" = "ID" => "The job's name at the endpoint"
-        PET "rdzv-conf" = "K=V,..." => "Time-outs in seconds: join_timeout, last_call_timeout and others"
+        PET "rdzv-conf" = "K=V,..." => "Timeouts in seconds: join_timeout, last_call_timeout and others"
     }
     "Supervision" {
         PET "max-restarts" = "N" => "Restart all ranks this often after a failure [default: 0]"
@@ -87,7 +87,7 @@ pub const FLAGS: &[Flag] = flags! {
         PET "exit-barrier-timeout" = "SECONDS" => "Always met: launchers wait for the last rank"
     }
     "Output" {
-        OURS "run-dir" = "DIR" => "Record the run here [default: a new folder under $RANKRUN_RUNS]"
+        OURS "run-dir" = "DIR" => "Record the run here [default: a new directory under $RANKRUN_RUNS]"
         PET "log-dir" = "DIR" => "The root of torchrun's layout of log and error files"
         PET "redirects", 'r' = "MAP" => "Streams for files, not the console: 1 stdout, 2 stderr, 3 both, or 0:1,1:3"
         PET "tee", 't' = "MAP" => "Streams for files and, with a prefix, the console"

@@ -256,7 +256,7 @@ impl GroupCoordinator {
         rendezvous.awaits_returns |= !self.roster.absent.is_empty();
         let waited = now.saturating_sub(rendezvous.since);
         let give_up_at = rendezvous.since + self.settings.join_timeout();
-        // Set-up has time-outs of its own.
+        // Setup has timeouts of its own.
         let short = self.roster.joined() < min || ready == self.roster.joined();
         let report_due = now >= rendezvous.next_report;
         if report_due {

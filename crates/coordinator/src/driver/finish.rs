@@ -152,7 +152,7 @@ impl Driver {
             ..
         } = &self;
         console.print(render(|| {
-            (view.closing)(&summary, Some(run)) + &(view.locations)(launch, run)
+            (view.closing)(&summary, Some(run)) + &(view.locations)(launch, run, &summary)
         }));
         let is_shown = waiter.wait(console.flush_consoles()).await.is_some();
         if let Some(webhook) = self.webhook()

@@ -105,7 +105,7 @@ impl GroupSpec {
         }
     }
 
-    /// This errs towards yes, since it is asked before the set-up has run.
+    /// This errs towards yes, since it is asked before the setup has run.
     pub fn may_leave_store_to_rank_zero(&self, env: &Environment) -> bool {
         let from_files = self.env_files.iter().flat_map(|file| file.values.keys());
         let mut names = self
@@ -121,7 +121,7 @@ impl GroupSpec {
             || names.any(|name| StoreOwner::depends_on(name))
     }
 
-    /// The placeholders on which the environment that set-up leaves depends.
+    /// The placeholders on which the environment that setup leaves depends.
     pub fn setup_fields(&self) -> Vec<&str> {
         let environments = self.setup.iter().filter_map(|setup| match &setup.action {
             crate::spec::SetupAction::Venv(path) => Some(path),

@@ -12,7 +12,7 @@ use std::str::FromStr;
 pub struct Metrics {
     /// A regular expression for lines of output, in the place of the built-in ones.
     pub pattern: Option<String>,
-    /// A folder of TensorBoard events, which then comes before output.
+    /// A directory of TensorBoard events, which then comes before output.
     pub events: Option<Template>,
     /// Where Prometheus can read the run's metrics.
     pub listen: Option<SocketAddr>,

@@ -144,7 +144,7 @@ pub struct Dirs {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// The folder that holds the copies.
+    /// The directory that holds the copies.
     #[serde(with = "rankrun_text::os")]
     pub to: PathBuf,
     pub exclude: Vec<String>,

@@ -224,10 +224,10 @@ impl Candidate<'_> {
                 "the working directory {} does not exist",
                 self.facts.cwd.display()
             );
-            let remedy = "Use a folder that every node has.";
+            let remedy = "Use a directory that every node has.";
             findings.extend((!seen.has_workdir).then(|| self.failed(Workdir, no_workdir, remedy)));
             findings.extend(seen.missing_programs.iter().map(|name| {
-                let remedy = "Check the command, workdir, and the PATH that set-up leaves.";
+                let remedy = "Check the command, workdir, and the PATH that setup leaves.";
                 self.failed(Program, format!("{name} was not found"), remedy)
             }));
         }

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A job file, whose set-up runs and whose limits apply, then its settings
+    /// A job file, whose setup runs and whose limits apply, then its settings
     #[arg(value_name = "JOB.yaml [KEY=VALUE]")]
     job: Vec<OsString>,
     /// Check these hosts over ssh [default: the allocation, or this machine]

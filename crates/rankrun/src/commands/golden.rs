@@ -19,7 +19,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Extract {
-    /// A folder of TensorBoard event files, or one file
+    /// A directory of TensorBoard event files, or one file
     events: PathBuf,
     /// Write this file [default: stdout]
     #[arg(short, long, value_name = "FILE")]
@@ -40,7 +40,7 @@ pub struct Extract {
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// A folder of TensorBoard event files, or one file
+    /// A directory of TensorBoard event files, or one file
     events: PathBuf,
     /// A golden-value file, or the events of another run
     #[arg(required_unless_present = "resumed")]

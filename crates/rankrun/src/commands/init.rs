@@ -1,4 +1,4 @@
-//! `rankrun init`: writes a commented job file that fits this folder, machine and cluster.
+//! `rankrun init`: writes a commented job file that fits this directory, machine and cluster.
 
 use anyhow::{Context, Result, bail};
 use rankrun_agent::steps::count_procs;

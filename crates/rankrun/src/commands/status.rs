@@ -27,7 +27,7 @@ pub struct Choice {
     /// Read progress by this regular expression, with groups named step, total, loss, seconds or ms
     #[arg(long, value_name = "REGEX")]
     pattern: Option<Pattern>,
-    /// Read progress from the TensorBoard events in this folder
+    /// Read progress from the TensorBoard events in this directory
     #[arg(long, value_name = "DIR", conflicts_with = "pattern")]
     events: Option<PathBuf>,
 }

@@ -18,8 +18,8 @@ const LARGEST_DUMP: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A run, log files, or a folder of logs or of flight-recorder dumps; - reads stdin [default: the latest run]
-    #[arg(value_name = "RUN|FILE|FOLDER", value_hint = clap::ValueHint::AnyPath)]
+    /// A run, log files, or a directory of logs or of flight-recorder dumps; - reads stdin [default: the latest run]
+    #[arg(value_name = "RUN|FILE|DIR", value_hint = clap::ValueHint::AnyPath)]
     sources: Vec<PathBuf>,
     /// Print JSON
     #[arg(long)]

@@ -19,7 +19,7 @@ use walkdir::WalkDir;
 /// Of a longer file only the end is taken.
 const LONGEST_RECORD: u64 = 8 << 20;
 const LONGEST_LOG: u64 = 64 << 10;
-/// Of each folder of a run, only this many files are taken, and the logs of the rank that was blamed.
+/// Of each directory of a run, only this many files are taken, and the logs of the rank that was blamed.
 const MOST_FILES: usize = 64;
 /// rankrun masked these as it wrote them. All others may hold what the program printed.
 const ALREADY_MASKED: [&str; 4] = ["env.txt", "job.json", "monitor", "plans"];

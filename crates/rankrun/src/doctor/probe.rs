@@ -61,7 +61,7 @@ impl Target {
 
     pub fn start(&self) -> Result<Probe> {
         let folder =
-            TempDir::with_prefix("rankrun-doctor-").context("cannot make a temporary folder")?;
+            TempDir::with_prefix("rankrun-doctor-").context("cannot make a temporary directory")?;
         let mut env = self.env.clone();
         env.insert("RANKRUN_RUNS".into(), text::from_os(folder.path()));
         let argv = [

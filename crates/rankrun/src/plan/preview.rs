@@ -191,7 +191,7 @@ fn placeholder_run(launch: &Launch) -> Result<RunInfo> {
     Ok(run)
 }
 
-/// Nodes share their facts, unless their slots or GPUs differ, or set-up names the host.
+/// Nodes share their facts, unless their slots or GPUs differ, or setup names the host.
 type RankClass = (Option<String>, Option<u32>, Option<GpuClaims>);
 
 pub struct Preview<'a> {

@@ -100,7 +100,7 @@ impl<'a> Preparation<'a> {
     }
 }
 
-/// The folder of the runs, as an absolute path.
+/// The directory of the runs, as an absolute path.
 pub fn root(env: &Environment) -> Result<Option<PathBuf>> {
     rankrun_rundir::root(env)
         .map(|root| Ok(paths::absolute(&root, &current_dir()?, env)))
@@ -114,7 +114,7 @@ impl PendingJob {
     }
 }
 
-/// Jobs that ask for the same snapshot share one. Gives the folders that were made.
+/// Jobs that ask for the same snapshot share one. Gives the directories that were made.
 pub fn take_snapshots(jobs: &mut [PendingJob], env: &Environment) -> Result<Vec<PathBuf>> {
     let (mut taken, mut made) = (Vec::new(), Vec::new());
     for PendingJob { draft, state, .. } in

@@ -1,17 +1,18 @@
 //! What the banner and the closing summary say of a job file.
 
 use rankrun_model::spec::{GroupSpec, SettingSource, SlurmOption};
-use rankrun_model::{NodeFacts, RunInfo};
+use rankrun_model::{NodeFacts, RunInfo, Summary};
 use rankrun_plan::{LaunchMode, Scope};
 use rankrun_scheduler::Launch;
 use rankrun_text as text;
 
-fn lines(rows: impl IntoIterator<Item = (&'static str, Option<String>)>) -> String {
+/// `width` is that of the labels.
+fn lines(width: usize, rows: impl IntoIterator<Item = (&'static str, Option<String>)>) -> String {
     let line = |(label, value): (&str, Option<String>)| {
         let value = value
             .filter(|value| !value.is_empty())?
             .replace('\n', "\\n");
-        Some(format!("\n  {:<10}{value}", format!("{label}:")))
+        Some(format!("\n  {:<width$}{value}", format!("{label}:")))
     };
     rows.into_iter().filter_map(line).collect()
 }
@@ -162,17 +163,17 @@ fn opening_of(launch: &Launch, group: &GroupSpec) -> String {
             overridden(SettingSource::CommandLine, "from the command line"),
         ),
     ];
-    lines(rows)
+    lines(10, rows)
 }
 
 /// Lines to follow the outcome: where things are.
-pub fn locations(launch: &Launch, run: &RunInfo) -> String {
+pub fn locations(launch: &Launch, run: &RunInfo, summary: &Summary) -> String {
     described(launch)
-        .map(|group| locations_of(launch, &group, run))
+        .map(|group| locations_of(launch, &group, run, summary))
         .unwrap_or_default()
 }
 
-fn locations_of(launch: &Launch, group: &GroupSpec, run: &RunInfo) -> String {
+fn locations_of(launch: &Launch, group: &GroupSpec, run: &RunInfo, summary: &Summary) -> String {
     let facts = NodeFacts {
         host: "{host}".into(),
         cwd: launch.state.start_dir(group).into(),
@@ -197,9 +198,17 @@ fn locations_of(launch: &Launch, group: &GroupSpec, run: &RunInfo) -> String {
         .map(|path| scope.path(path).display().to_string())
         .collect();
     let folders = launch.job.masker(&launch.env).text(&folders.join(", "));
-    lines([
-        ("job", Some(identity(launch))),
-        ("record", Some(run.dir.display().to_string())),
-        ("folders", Some(folders)),
-    ])
+    // The lines about a cause name the run already.
+    let record = summary
+        .cause
+        .is_none()
+        .then(|| run.dir.display().to_string());
+    lines(
+        7,
+        [
+            ("job", Some(identity(launch))),
+            ("run", record),
+            ("dirs", Some(folders)),
+        ],
+    )
 }

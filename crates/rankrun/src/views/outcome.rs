@@ -219,12 +219,12 @@ pub fn closing(summary: &Summary, run: Option<&RunInfo>) -> String {
         };
         let _ = write!(
             lines,
-            "\n  killed: {} (pid {} on {}, left by a rank, {state})",
+            "\n  left:  {} (pid {} on {}, started by a rank, killed while {state})",
             process.command, process.pid, process.host
         );
     }
     if summary.killed.len() > MOST_KILLED {
-        lines += "\n  killed: more, which events.jsonl lists";
+        lines += "\n  left:  more that were killed, which events.jsonl lists";
     }
     lines + &summary.startup.as_deref().map(startup).unwrap_or_default()
 }

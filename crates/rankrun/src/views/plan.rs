@@ -15,7 +15,7 @@ fn steps(steps: &[PlannedStep]) -> String {
     for stage in steps.chunk_by(|a, b| a.stage == b.stage) {
         out += match stage[0].stage {
             "start" => "At the start:\n",
-            "setup" => "Set-up, on each node:\n",
+            "setup" => "Setup, on each node:\n",
             "once" => "Once, on the first node:\n",
             "before" => "Before each attempt, on each node:\n",
             "on_failure" => "After a failure, on each node:\n",

@@ -6,7 +6,7 @@ use rankrun_model::{ContainerState, Environment};
 use rankrun_text as text;
 use std::path::{Path, PathBuf};
 
-/// The part of a folder's path that is the same on every node.
+/// The part of a directory's path that is the same on every node.
 fn fixed_part(path: &Template) -> Option<PathBuf> {
     match &path.0[..] {
         [Piece::Text(whole)] => Some(text::to_path(whole)),
@@ -15,9 +15,9 @@ fn fixed_part(path: &Template) -> Option<PathBuf> {
     }
 }
 
-/// Folders that the job writes to. They must exist on the host before they can be passed in.
+/// Directories that the job writes to. They must exist on the host before they can be passed in.
 ///
-/// `runs` holds the run directories. Without `has_workdir`, that folder is the image's own.
+/// `runs` holds the run directories. Without `has_workdir`, that directory is the image's own.
 pub fn output_folders(
     job: &JobSpec,
     group: &GroupSpec,
@@ -80,7 +80,7 @@ pub fn mounts(container: &Container, state: &ContainerState) -> Result<Vec<Mount
         }
     }
     mounts.extend(container.mounts.iter().cloned());
-    // A folder must be mounted before what is inside it.
+    // A directory must be mounted before what is inside it.
     mounts.sort_by(|a, b| a.target.cmp(&b.target));
     Ok(mounts)
 }

@@ -240,6 +240,7 @@ fn indexed_job(job: &BatchJob, id: &str, position: usize, set: &NodeSet) -> Resu
     let backoff = (u64::from(set.count) * (u64::from(restarts) + 1) - 1).min(i32::MAX as u64);
     let mut template = metadata("", id, pods);
     merge(&mut template, &json!({"name": null}));
+    template["annotations"]["kubectl.kubernetes.io/default-container"] = MAIN.into();
     let mut spec = json!({
         "completionMode": "Indexed",
         "completions": set.count,

@@ -76,7 +76,7 @@ impl Batch {
         self.log_folders("1") != self.log_folders("2")
     }
 
-    /// Whether each task of an array would have a log of its own, in a folder that can be made beforehand.
+    /// Whether each task of an array would have a log of its own, in a directory that can be made beforehand.
     pub fn suits_an_array(&self) -> bool {
         let patterns = ["output", "error"]
             .map(|name| SlurmOption::value_in(&self.options, name).unwrap_or_default());
@@ -163,7 +163,7 @@ impl Batch {
                 .map(String::as_str)
                 .or(option(name))?;
             let path = batch::log_path(pattern, job_id, option("job-name")?, user);
-            // The folder may be known although the file's name is not.
+            // The directory may be known although the file's name is not.
             let folder = || {
                 Some(
                     batch::log_path(
@@ -193,11 +193,11 @@ impl Batch {
             .collect()
     }
 
-    /// Slurm fails a job in silence if the folder of its log is missing.
+    /// Slurm fails a job in silence if the directory of its log is missing.
     fn create_log_folders(&self, job_id: &str) -> Result<(), Error> {
         self.log_folders(job_id).iter().try_for_each(|folder| {
             rankrun_sys::files::create_dirs(folder).map_err(Error::io(format!(
-                "cannot create the log folder {}",
+                "cannot create the log directory {}",
                 folder.display()
             )))
         })

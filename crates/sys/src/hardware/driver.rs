@@ -95,7 +95,7 @@ impl<T: Send + 'static> Question<T> {
 }
 
 /// Asks one question and waits for it. While an earlier call is still stuck this fails at once,
-/// so that a hung driver costs one time-out and not one for each caller.
+/// so that a hung driver costs one timeout and not one for each caller.
 pub(crate) fn call<T: Send + 'static>(
     question: impl FnOnce(&'static Nvml) -> Result<T, DriverError> + Send + 'static,
 ) -> Result<Option<T>, DriverError> {

@@ -1,4 +1,4 @@
-//! A private temporary folder that goes when the job does.
+//! A private temporary directory that goes when the job does.
 
 use crate::Ignore;
 use std::cell::OnceCell;
@@ -52,12 +52,12 @@ impl TempDir {
         }
         found
             .cloned()
-            .ok_or_else(|| io::Error::other("no temporary folder can be written; set TMPDIR"))
+            .ok_or_else(|| io::Error::other("no temporary directory can be written; set TMPDIR"))
     }
 
     pub(super) fn remove(&self) {
         if let Some(path) = self.candidates.iter().find(|path| is_ours(path)) {
-            fs::remove_dir_all(path).ignore("removing the temporary folder");
+            fs::remove_dir_all(path).ignore("removing the temporary directory");
         }
     }
 }

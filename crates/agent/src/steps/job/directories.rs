@@ -32,7 +32,7 @@ fn empty(folder: &Path, precious: &[(&str, PathBuf)]) -> io::Result<()> {
             fs::remove_file(entry.path())
         };
         match removed {
-            // Another node that shares the folder is emptying it too, or has finished.
+            // Another node that shares the directory is emptying it too, or has finished.
             Err(error)
                 if matches!(
                     error.kind(),

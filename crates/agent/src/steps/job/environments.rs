@@ -35,7 +35,7 @@ fn uv_environment(uv: &Uv, scope: &Scope) -> Option<PathBuf> {
     ))
 }
 
-/// The environment that a set-up step names. `None` where it is optional and absent.
+/// The environment that a setup step names. `None` where it is optional and absent.
 pub fn named(action: &SetupAction, scope: &Scope) -> Option<PythonEnvironment> {
     match action {
         SetupAction::Venv(path) => Some(PythonEnvironment::Venv(scope.path(path))),
@@ -81,7 +81,7 @@ impl Runner<'_> {
 
     pub(super) async fn activate_new(&mut self, last_chance: bool) -> Result<(), Cause> {
         for wanted in std::mem::take(&mut self.facts.prepared.awaited) {
-            // Reading its parent makes an NFS client forget that the folder was missing.
+            // Reading its parent makes an NFS client forget that the directory was missing.
             let _ = wanted.name().parent().map(std::fs::read_dir);
             if exists(&wanted) || last_chance {
                 self.enter(wanted, Script::DEFAULT_TIMEOUT).await?

@@ -37,7 +37,7 @@ pub const NETWORK: Section<Network> = keys! { |reader, node, network|
 };
 
 pub const CONTAINER: Section<Container> = keys! { |reader, node, container|
-    "image": Text, "A file, a folder or a registry reference" => set(&mut container.image, image(reader, node));
+    "image": Text, "A file, a directory or a registry reference" => set(&mut container.image, image(reader, node));
     "mounts": Words, "Further folders: SOURCE[:TARGET[:ro]]" => for typed in reader.names(node) {
         match mount(reader, &typed) {
             Some(mount) => container.mounts.push(mount),

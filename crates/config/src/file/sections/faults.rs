@@ -25,7 +25,7 @@ pub const RESTART: Section<Restart> = keys! { |reader, node, restart|
         => restart.warn_after = reader.parsed(node, positive_duration);
     "progress_pattern": Text, "A regular expression: only output that matches is progress"
         => restart.progress_pattern = reader.parsed(node, pattern);
-    "progress_file": Text, "A file or folder whose change is progress" => restart.progress_file = reader.some_text(node).as_deref().map(rankrun_text::to_path);
+    "progress_file": Text, "A file or directory whose change is progress" => restart.progress_file = reader.some_text(node).as_deref().map(rankrun_text::to_path);
     "bad_losses": Text, "This many NaN or infinite losses in a row end the attempt"
         => restart.bad_losses = reader.count(node).filter(|count| *count > 0);
     "stacks": SWITCH, "Whether Python ranks can give their stacks without ptrace" => set(&mut restart.stacks, reader.switch(node));

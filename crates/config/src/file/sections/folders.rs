@@ -11,14 +11,14 @@ use rankrun_model::spec::{Caches, Dirs, Snapshot, Template};
 use std::path::PathBuf;
 
 pub const CACHES: Section<Caches> = keys! { |reader, node, caches|
-    "root": Text, "A folder on each node's own disk" => set(&mut caches.root, reader.template_of(node, known_on_node));
+    "root": Text, "A directory on each node's own disk" => set(&mut caches.root, reader.template_of(node, known_on_node));
     "recreate": SWITCH, "Empty it first" => caches.recreate = reader.is_on(node);
     "except": Words, "Variables to leave alone" => caches.except = reader.names(node);
 };
 
 pub const SNAPSHOT: Section<Snapshot> = keys! { |reader, node, snapshot|
-    "to": Text, "The copy is a new folder in this one, named after the job" => match reader.some_text(node).as_deref() {
-        Some("true") => drop(reader.refuse(&node.place, "say where the copy goes: snapshot: {to: FOLDER}")),
+    "to": Text, "The copy is a new directory in this one, named after the job" => match reader.some_text(node).as_deref() {
+        Some("true") => drop(reader.refuse(&node.place, "say where the copy goes: snapshot: {to: DIR}")),
         Some("false") | None => {}
         Some(to) => snapshot.to = reader.in_workdir(to),
     };
@@ -30,7 +30,7 @@ pub const DIRS: Section<Dirs> = keys! { |reader, node, dirs|
     "create": Words, "Made on each node" => dirs.create.extend(reader.some_words(node, known_on_node));
     "clean": Words, "Emptied once for the job, on the first node" => for item in node.items() {
         if item.is_map() {
-            reader.refuse(&item.place, "name each folder to clean by itself");
+            reader.refuse(&item.place, "name each directory to clean by itself");
         }
         dirs.clean.extend(path_to_clean(reader, item));
     };

@@ -20,7 +20,7 @@ pub const METRICS: Section<Metrics> = keys! { |reader, node, metrics|
             Err(why) => drop(reader.refuse(&node.place, why)),
         }
     };
-    "events": Text, "A folder of TensorBoard events to read step and loss from"
+    "events": Text, "A directory of TensorBoard events to read step and loss from"
         => metrics.events = reader.some_template(node, |field| known_at_start(field) || field == "run_dir");
     "listen": Text, "Serve Prometheus metrics on this loopback port, or ADDRESS:PORT"
         => metrics.listen = reader.parsed(node, listen_address);
@@ -33,7 +33,7 @@ const RESUME: Section<Resume> = keys! { |reader, node, resume|
 };
 
 pub const GOLDEN: Section<Golden> = keys! { |reader, node, golden|
-    "events": Text, "The folder of the run's TensorBoard events" => set(&mut golden.events, reader.template_of(node, known_on_node));
+    "events": Text, "The directory of the run's TensorBoard events" => set(&mut golden.events, reader.template_of(node, known_on_node));
     "values": Text, "The golden-value file" => golden.values = reader.some_template(node, known_on_node);
     "metrics": Words, "The metrics to check; by default all in the file" => golden.metrics = reader.names(node);
     "approximate": SWITCH, "Use the tolerances for runs that are not deterministic" => golden.approximate = reader.is_on(node);

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 const UV: Section<Uv> = keys! { |reader, node, uv|
-    "project": Text, "The project's folder; by default the working directory" => match reader.text(node).as_deref() {
+    "project": Text, "The project's directory; by default the working directory" => match reader.text(node).as_deref() {
         None | Some("false") => uv.project = PathBuf::new(),
         Some("true") => {}
         Some(folder) => uv.project = rankrun_text::to_path(folder),
@@ -40,7 +40,7 @@ pub const STEPS: Section<Steps> = keys! { |reader, node, steps|
     "run": Text, "Shell commands whose variables carry on" => steps.actions.extend(hooks::shell_text(node).map(SetupAction::Run));
     "conda": Text, "A conda environment's name or prefix"
         => steps.actions.extend(reader.some_template(node, known_on_node).map(SetupAction::Conda));
-    "venv": Text, "A virtual environment's folder" => steps.actions.extend(reader.some_template(node, known_on_node).map(SetupAction::Venv));
+    "venv": Text, "A virtual environment's directory" => steps.actions.extend(reader.some_template(node, known_on_node).map(SetupAction::Venv));
     "uv": Either(&[Text, UV.shape()]), "A uv project whose environment to use" => {
         let uv = UV.read_short(reader, node, Uv { project: ".".into(), sync: None, optional: false });
         steps.actions.extend((!uv.project.as_os_str().is_empty()).then_some(SetupAction::Uv(uv)))
