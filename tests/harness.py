@@ -38,6 +38,8 @@ def dev_tool(path):
 def shared_data(name):
     path = ROOT.parent / "shared/data" / name
     if not path.exists():
+        if os.environ.get("RANKRUN_TEST_WITHOUT_DATA"):
+            pytest.skip(f"needs ../shared/data/{name}")
         lacking(f"../shared/data/{name}")
     return path
 
