@@ -92,7 +92,7 @@ def test_the_accelerate_example_keeps_the_scripts_habits(rankrun, cluster, finet
         "the main node is n2, at 10.78",
     ]:
         assert part in output
-    assert re.search(rf"succeeded.*record: +{run}.*folders: +{folder}/checkpoints", output, re.S)
+    assert re.search(rf"succeeded.*run: +{run}.*dirs: +{folder}/checkpoints", output, re.S)
 
 
 def test_the_accelerate_example_refuses_a_dirty_gpu(rankrun, gpus, finetune):

@@ -82,7 +82,7 @@ def test_the_summary_names_what_was_killed(rankrun, work, limit, was_busy):
     done = rankrun(f"--set=stop.linger={limit}", *leave(rankrun, work))
     (killed,) = rankrun.summary["killed"]
     assert (killed["command"], killed["was_busy"]) == ("python left.py", was_busy)
-    assert "killed: python left.py" in done.err
+    assert "left:  python left.py" in done.err
     rankrun.await_no_survivor()
 
 
