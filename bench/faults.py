@@ -146,13 +146,11 @@ def shuffled(names: dict[str, str], chance: random.Random) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
-
     parser.add_argument("--node-timeout", help="in the place of the default")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     chance = random.Random(options.seed)
     ours: Tally = defaultdict(Counter)
-
     of_ranks, of_nodes = shuffled(RANK_FAULTS, chance), shuffled(NODE_FAULTS, chance)
     with cluster_of(3, ssh=True) as cluster:
         right = undisturbed(cluster)
