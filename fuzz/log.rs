@@ -5,10 +5,15 @@
 use rankrun_diagnose::{LogScan, ProgressTracker, Signatures, Tail, output_tail, step_line};
 use rankrun_model::spec::Restart;
 use rankrun_model::{Channel, ExitStatus, Rank};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+/// Making one takes far longer than reading an input.
+static NEW_SCAN: LazyLock<LogScan> =
+    LazyLock::new(|| LogScan::new(Signatures::default(), Default::default()).unwrap());
+
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {
-    let mut scan = LogScan::new(Signatures::default(), Default::default()).unwrap();
+    let mut scan = NEW_SCAN.clone();
     let restart = Restart {
         bad_losses: Some(2),
         ..Restart::default()

@@ -339,7 +339,7 @@ pub fn draft_job_file(script: &str, source: &str) -> String {
             converter
                 .draft
                 .notes
-                .push("no line that starts the training was found ; add `command`".into());
+                .push("no line that starts the training was found; add `command`".into());
             Vec::new()
         }
     };

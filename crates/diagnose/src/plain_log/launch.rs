@@ -30,6 +30,7 @@ const LAST_LINES_OF_A_MESSAGE: u64 = 12;
 const LINES_OF_A_PASTE: u64 = 40;
 
 /// The error that one rank, or one unnamed process, printed.
+#[derive(Clone)]
 pub struct LoggedError {
     pub line_number: u64,
     pub origin: Origin,
@@ -42,7 +43,7 @@ pub struct LoggedError {
     is_last: Option<bool>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Launch {
     errors: HashMap<Origin, LoggedError>,
     pub reports: Reports,

@@ -47,7 +47,7 @@ pub struct Exit {
     pub line: String,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Reports {
     /// From torchrun's closing table, which has global ranks and hosts.
     pub table: Vec<Exit>,

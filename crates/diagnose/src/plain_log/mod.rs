@@ -28,6 +28,7 @@ const KEPT_BYTES: usize = 8 << 10;
 /// A long line is cut to its start, and this much around what matters in it.
 const EXCERPT: usize = 200;
 
+#[derive(Clone)]
 pub struct LogScan<'a> {
     signatures: Signatures<'a>,
     masker: Masker,

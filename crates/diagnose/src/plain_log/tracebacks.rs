@@ -67,7 +67,7 @@ pub enum Reading {
     Other,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Open {
     frames: VecDeque<String>,
     has_frames: bool,
@@ -80,7 +80,7 @@ struct Open {
     rank: Option<u32>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tracebacks {
     open: HashMap<Origin, Open>,
     /// For each origin whose message may go on: the origin that it was noted under, and how many more lines to take.
