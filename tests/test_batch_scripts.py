@@ -102,3 +102,8 @@ def test_what_has_no_key_is_marked(rankrun):
     assert "pip install x" in job["hooks"]["once"] and "A=$(cat a)" in job["setup"][0]["run"]
     assert "cannot read gone" in rankrun("init", "--from=gone", code=2).err
     assert not (rankrun.dir / "job.yaml").exists()
+
+
+def test_a_control_character_before_the_first_statement_leaves_the_draft_valid(rankrun):
+    job, text = draft(rankrun, "set -e\n\x01touch a\ntouch b\ntorchrun t.py\n")
+    assert job["hooks"]["once"] == "touch a\ntouch b\n", text

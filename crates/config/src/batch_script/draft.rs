@@ -95,7 +95,9 @@ impl Draft {
                 line.replace(|c: char| c.is_control() && c != '\t', " ")
             )
         });
-        format!("|\n{}", lines.collect::<String>())
+        // YAML takes the block's indentation from its first line.
+        let text = String::from_iter(lines);
+        format!("|\n{:indent$}{}\n", "", text.trim())
     }
 
     pub fn text(&self, source: &str) -> String {
