@@ -107,3 +107,9 @@ def test_what_has_no_key_is_marked(rankrun):
 def test_a_control_character_before_the_first_statement_leaves_the_draft_valid(rankrun):
     job, text = draft(rankrun, "set -e\n\x01touch a\ntouch b\ntorchrun t.py\n")
     assert job["hooks"]["once"] == "touch a\ntouch b\n", text
+
+
+@pytest.mark.parametrize("lines", ["export A=$A:x:$A", "export A=$B:$A\nexport B=$A:$B"])
+def test_path_lists_that_read_each_other_stay_shell_text(rankrun, lines):
+    job, text = draft(rankrun, f"{lines}\ntorchrun t.py\n")
+    assert lines in job["setup"][0]["run"] and "env" not in job, text

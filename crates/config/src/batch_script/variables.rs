@@ -221,12 +221,24 @@ impl Variables {
         self.computed.contains(name)
     }
 
+    /// Whether the script adds to the value that it inherits.
+    fn is_extended(&self, name: &str) -> bool {
+        self.values.get(name).is_some_and(|Word(pieces)| {
+            pieces.len() > 1 && pieces.iter().any(|piece| is_variable(piece, name))
+        })
+    }
+
     /// For `A=x:$A` and `A=$A:y`, the entries before and after the earlier value.
     pub fn path_list(&self, name: &str) -> Option<[Vec<String>; 2]> {
         let pieces = &self.values.get(name)?.0;
         let at = pieces.iter().position(|piece| is_variable(piece, name))?;
         let [before, after] = [&pieces[..at], &pieces[at + 1..]].map(|part| {
-            self.write(&Word(part.into()))
+            Some(Word(part.into()))
+                // Lists that are built from each other depend on their order, which only a shell keeps.
+                .filter(|part| {
+                    !shell::names_read(&part.as_script()).any(|read| self.is_extended(read))
+                })
+                .and_then(|part| self.write(&part))
                 .filter(|text| !text.contains(":-") && !text.contains(&format!("{{{name}}}")))
         });
         let (before, after) = (before?, after?);
