@@ -16,7 +16,8 @@ WIDTH = 256
 
 
 def load_slowly() -> None:
-    time.sleep(0.03)
+    # On a busy machine, a shorter delay is lost among the ranks' waits for a CPU.
+    time.sleep(0.25)
 
 
 def main() -> None:
