@@ -15,6 +15,16 @@ SOURCE = r"""
 #include <string.h>
 #include <unistd.h>
 
+/* Under Slurm 22.05 a rank may leave MPI_Init before another is ready, and its first message then
+   crashes that one. Plain srun shows it too, in a few launches of a thousand on a busy machine. */
+static void await_the_others(int rank, int size) {
+    char name[32];
+    sprintf(name, "ready-%d", rank);
+    fclose(fopen(name, "w"));
+    for (int other = 0; other < size; other++)
+        for (sprintf(name, "ready-%d", other); access(name, F_OK);) usleep(1000);
+}
+
 int main(int argc, char **argv) {
     int rank, size, sum;
     char host[64];
@@ -22,6 +32,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    await_the_others(rank, size);
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 2 && !strcmp(fault, "exit")) exit(7);
     if (rank == 2 && !strcmp(fault, "leave")) exit(0);
