@@ -12,15 +12,16 @@ jobs:
   build:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    container: rust:1.95-trixie
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - name: Install the tools
         run: |
-          sudo apt-get update -qq && sudo apt-get install -qq -y qemu-user libc6-arm64-cross
-          rustup toolchain install 1.95 --profile minimal --target aarch64-unknown-linux-gnu
-          rustup default 1.95
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+          apt-get update -qq && apt-get install -qq -y python3-venv qemu-user libc6-arm64-cross
+          rustup target add aarch64-unknown-linux-gnu
           python3 -m venv ~/.cache/rankrun-dev/python
           ~/.cache/rankrun-dev/python/bin/pip install --constraint tests/requirements/current.txt maturin ziglang
       - run: scripts/release
