@@ -58,6 +58,7 @@ def test_stop_never_guesses_between_runs(rankrun, cluster):
     assert rankrun.await_job(pending["job_id"])["JobState"] == "CANCELLED"
     assert [status(rankrun, name)["state"] for name in ("new", "old")] == ["stopped", "running"]
     rankrun("wait", "new", on="login", code=143)
+    assert rankrun("logs", "-f", "new", on="login", code=2).err.endswith("says why\n")
     assert f"job {running['job_id']}) is restarting" in rankrun("restart", on="login").out
     assert f"job {running['job_id']}) has stopped" in rankrun("stop", on="login").out
     assert "no run is pending or running" in rankrun("stop", on="login", code=2).err

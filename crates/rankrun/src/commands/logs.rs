@@ -215,6 +215,9 @@ impl Reader<'_> {
                         text::ranges(found.iter().map(|attempt| attempt.0))
                     )
                 }
+                _ if self.options.follow => {
+                    bail!("no rank has started in {place}; `rankrun status` says why")
+                }
                 _ => bail!(
                     "no rank has started in {place}; `rankrun status` says why, and --follow waits for a pending run"
                 ),
