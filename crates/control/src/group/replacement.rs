@@ -176,7 +176,7 @@ impl GroupCoordinator {
 
     /// The group had succeeded under an earlier coordinator.
     pub(crate) fn skip(&mut self) {
-        if let Phase::Rendezvous(_) = self.phase {
+        if let Phase::Rendezvous(_) | Phase::Preparing(_) = self.phase {
             for id in self.roster.ids() {
                 self.send(id, ToAgent::Finish(Summary::success()));
                 self.roster.remove(id);

@@ -1,9 +1,10 @@
 //! Jobs of several roles.
 
 use super::tests::{Named, kind, outcome, random_fault, run, scheduled, shape};
-use super::world::{Fault, Shape, World};
+use super::world::{Fault, Shape, World, run_info};
+use crate::wire::{Continuation, Origin};
 use rankrun_model::spec::{Checkpoints, Probe, Readiness, Role, Template};
-use rankrun_model::{EventKind, GroupId, Kind, Request, Signal};
+use rankrun_model::{EventKind, GroupId, GroupProgress, Kind, Request, Signal};
 use std::time::Duration;
 
 const NODES: usize = 2;
@@ -211,4 +212,41 @@ fn the_invariants_hold_for_any_roles_under_any_schedule() {
         );
     }
     assert!(restarted_and_succeeded > 200, "{restarted_and_succeeded}");
+}
+
+#[test]
+fn a_new_coordinator_does_not_repeat_a_role_that_has_succeeded() {
+    let origin = |coordinator| Origin {
+        coordinator,
+        host: "n0".into(),
+        job: 1,
+        run: run_info(),
+        timeout: Duration::from_secs(60),
+    };
+    let begun = GroupProgress {
+        attempts: 1,
+        ..GroupProgress::default()
+    };
+    let mut shape = Shape {
+        roles: vec![
+            role("prepare", false, &[], &[]),
+            role("server", true, &[], &[]),
+            role("trainer", false, &["prepare", "server"], &[]),
+        ],
+        continuation: Some(Box::new(Continuation {
+            origin: origin(1),
+            groups: vec![None, Some(begun.clone()), Some(begun)],
+        })),
+        ..shape(NODES, 1)
+    };
+    shape.job.origin = Some(origin(2));
+    // The agent that knows of it joins before, among or after that role's own.
+    for seed in 0..200 {
+        let world = run(seed, shape.clone(), &[]);
+        assert_eq!(
+            (attempts(&world), outcome(&world).exit_code),
+            ([0, 1, 1], 0),
+            "seed {seed}"
+        );
+    }
 }

@@ -24,6 +24,7 @@ pub(super) fn shape(nodes: usize, max_restarts: u32) -> Shape {
         job: JobSettings::default(),
         time_limit: None,
         earlier: Vec::new(),
+        continuation: None,
         boot_spread: Duration::from_secs(1),
     }
 }

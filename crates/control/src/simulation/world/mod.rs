@@ -9,7 +9,7 @@ use crate::preflight::{Answer, NodeReport, Order};
 use crate::supervisor::{self, Supervisor};
 use crate::wire::{AgentEnd, Round};
 use crate::wire::{
-    Envelope, Join, OfferedAddresses, StageReport, StoreOffer, ToAgent, ToCoordinator,
+    Continuation, Envelope, Join, OfferedAddresses, StageReport, StoreOffer, ToAgent, ToCoordinator,
 };
 use crate::{Coordinator, GroupState, PendingEvent};
 pub use network::Traffic;
@@ -140,6 +140,8 @@ pub struct Shape {
     pub time_limit: Option<Duration>,
     /// What an earlier coordinator recorded.
     pub earlier: Vec<PendingEvent>,
+    /// What the last agent brings from an earlier coordinator.
+    pub continuation: Option<Box<Continuation>>,
     /// Nodes boot at any time within this.
     pub boot_spread: Duration,
 }
@@ -174,13 +176,22 @@ pub struct World {
     pub culprits: Vec<Rank>,
 }
 
+pub fn run_info() -> RunInfo {
+    let id = RunId::try_from("run".to_owned()).unwrap();
+    RunInfo {
+        id: id.clone(),
+        uuid: id,
+        dir: PathBuf::new(),
+        started: jiff::Timestamp::UNIX_EPOCH,
+    }
+}
+
 fn address(node: usize) -> IpAddr {
     Ipv4Addr::from(0x0a00_0001 + node as u32).into()
 }
 
 impl World {
     pub fn new(seed: u64, shape: Shape, faults: &[(Duration, Fault)]) -> Self {
-        let id = RunId::try_from("run".to_owned()).unwrap();
         let mut spec = shape.spec.clone();
         (spec.rendezvous.join_timeout, spec.rendezvous.last_call) =
             (Duration::from_secs(60), Duration::from_secs(5));
@@ -188,12 +199,7 @@ impl World {
             (Some(HANG_TIMEOUT), Some(2 * HANG_TIMEOUT));
         spec.behaviour.awaits_checks = seed % 2 == 1;
         let settings = GroupSettings {
-            run: RunInfo {
-                id: id.clone(),
-                uuid: id,
-                dir: PathBuf::new(),
-                started: jiff::Timestamp::UNIX_EPOCH,
-            },
+            run: run_info(),
             size: shape.size,
             job_key: "job".into(),
             expected: (0..shape.nodes)
@@ -301,7 +307,10 @@ impl World {
             );
         }
         let finished: Vec<_> = (0..self.shape.groups())
-            .map(|group| self.last_attempt_finished(GroupId(group as _)))
+            .map(|group| {
+                self.shape.has_succeeded_before(group)
+                    || self.last_attempt_finished(GroupId(group as _))
+            })
             .collect();
         for (node, state) in self.nodes.iter().enumerate() {
             for summary in self.outcome.iter().chain(&state.outcome) {
@@ -549,7 +558,11 @@ impl World {
             size: self.shape.size,
             job_key: "job".into(),
             link_address: Some(address(node)),
-            continuation: None,
+            continuation: self
+                .shape
+                .continuation
+                .clone()
+                .filter(|_| node + 1 == self.nodes.len()),
         };
         let Node {
             generation,

@@ -10,6 +10,12 @@ impl Shape {
         self.roles.len().max(1)
     }
 
+    pub(super) fn has_succeeded_before(&self, group: usize) -> bool {
+        self.continuation
+            .as_ref()
+            .is_some_and(|earlier| earlier.groups[group].is_none())
+    }
+
     pub(super) fn spec_of(&self, group: usize, common: &GroupSpec) -> GroupSpec {
         let mut spec = common.clone();
         if let Some((role, with)) = self.roles.get(group) {
