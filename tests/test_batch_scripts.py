@@ -42,13 +42,14 @@ def draft(rankrun, script):
 
 
 def test_the_draft_gives_the_ranks_what_the_script_gave_them(rankrun, cluster):
-    files = {"job.sbatch": SCRIPT, "report.py": REPORT, "env.sh": "export FROM_FILE=f", "tag": "t"}
+    # The ranks' long lines can mix in Slurm's output, so each also writes a file.
+    report = REPORT + '    json.dump(seen, open("seen-" + os.environ["RANK"], "w"))\n'
+    files = {"job.sbatch": SCRIPT, "report.py": report, "env.sh": "export FROM_FILE=f", "tag": "t"}
     for name, text in files.items():
         rankrun.write(name, text)
     job_id = rankrun.spawn("sbatch", "--parsable", "job.sbatch", on="login").wait().out.strip()
     assert rankrun.await_job(job_id)["JobState"] == "COMPLETED", rankrun.slurm_output(job_id)
-    output = rankrun.slurm_output(job_id)
-    theirs, _ = json.JSONDecoder().raw_decode(output, output.index('{"args"'))
+    theirs = json.loads((rankrun.dir / "seen-0").read_text())
 
     rankrun.env["PWD"] = rankrun.dir
     rankrun("init", "--from", "job.sbatch")
