@@ -1,12 +1,14 @@
 """One cause, on the right rank: from runs, from other launchers' logs and from dumps."""
 
 import re
+import signal
 
+import psutil
 import pytest
 
 import testbed
 import verdicts
-from harness import lacking, shared_data
+from harness import lacking, shared_data, wait_until
 
 # Rank 1 does `sys.argv[1]` between two all-reduces.
 GLOO = """
@@ -74,6 +76,31 @@ def test_kinds(rankrun, fault, kind, code):
     rankrun("--nproc-per-node=2", rankrun.write("t.py", PLAIN), fault, code=code)
     assert verdict(rankrun.cause) == (kind, 1)
     assert rankrun.summary["exit_code_from_rank"] and rankrun.cause["advice"]
+
+
+def test_output_that_is_read_after_the_exception_does_not_hide_it(rankrun):
+    rankrun.write(
+        "t.py",
+        """
+        import os, sys, time
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        print("a warning", file=sys.stderr)
+        print("a\\nb\\nc")
+        raise KeyError("last")
+        """,
+    )
+    job = rankrun.start("t.py")
+    rank = rankrun.rank_process(0)
+    # A launcher that gets no CPU finds both pipes full, and reads stderr first.
+    launcher = rank.parent()
+    launcher.send_signal(signal.SIGSTOP)
+    wait_until(lambda: launcher.status() == psutil.STATUS_STOPPED, "the stop")
+    rankrun.write("go", "")
+    wait_until(lambda: rank.status() == psutil.STATUS_ZOMBIE, "the exception")
+    launcher.send_signal(signal.SIGCONT)
+    job.wait(1)
+    assert verdict(rankrun.cause) == ("exception", 0)
 
 
 def test_a_record_file_is_read_where_nothing_was_printed(rankrun):

@@ -9,6 +9,8 @@ use std::time::Duration;
 const KEPT_BYTES: usize = 16 << 10;
 const KEPT_CHUNKS: usize = 512;
 const LONGEST_LINE: usize = 500;
+/// A pipe holds 16 pages, and Arm servers have pages of 64 KiB.
+const LARGEST_BACKLOG: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Line {
@@ -26,12 +28,41 @@ struct Ring {
     is_cut: bool,
 }
 
+/// Output that was waiting on stdout when stderr was read.
+struct Backlog {
+    since: Duration,
+    most_bytes: usize,
+}
+
 #[derive(Default)]
-pub struct Tail([Ring; 2]);
+pub struct Tail {
+    rings: [Ring; 2],
+    backlog: Option<Backlog>,
+}
 
 impl Tail {
-    pub fn push(&mut self, at: Duration, channel: Channel, bytes: &[u8]) {
-        let ring = &mut self.0[channel as usize];
+    /// Notes that stdout had unread output when stderr was read. That output counts as the earlier,
+    /// since it would otherwise suggest that the program went on after an error.
+    pub fn stdout_is_behind(&mut self, at: Duration) {
+        self.backlog = Some(Backlog {
+            since: self.backlog.as_ref().map_or(at, |backlog| backlog.since),
+            most_bytes: LARGEST_BACKLOG,
+        });
+    }
+
+    pub fn stdout_has_caught_up(&mut self) {
+        self.backlog = None;
+    }
+
+    pub fn push(&mut self, mut at: Duration, channel: Channel, bytes: &[u8]) {
+        if channel == Channel::Stdout
+            && let Some(backlog) = &mut self.backlog
+        {
+            at = backlog.since;
+            backlog.most_bytes = backlog.most_bytes.saturating_sub(bytes.len());
+            self.backlog.take_if(|backlog| backlog.most_bytes == 0);
+        }
+        let ring = &mut self.rings[channel as usize];
         let kept = &bytes[bytes.len().saturating_sub(KEPT_BYTES)..];
         ring.bytes += kept.len();
         ring.is_cut |= kept.len() < bytes.len();
@@ -48,7 +79,7 @@ impl Tail {
     /// The lines of both channels in the order of arrival, as a terminal would have left them.
     pub fn lines(&self, masker: &Masker) -> Vec<Line> {
         let mut lines = Vec::new();
-        for (ring, channel) in self.0.iter().zip(Channel::BOTH) {
+        for (ring, channel) in self.rings.iter().zip(Channel::BOTH) {
             let (mut open, mut is_cut) = (Vec::new(), ring.is_cut);
             for (index, (at, chunk)) in ring.chunks.iter().enumerate() {
                 let mut pieces = chunk.split_inclusive(|byte| *byte == b'\n').peekable();
@@ -117,6 +148,26 @@ mod tests {
         assert_eq!(texts, ["red \u{fffd}", "20%", "open"]);
     }
 
+    #[test]
+    fn a_backlog_on_stdout_comes_before_stderr_and_later_output_does_not() {
+        let flood = [&vec![b'\n'; LARGEST_BACKLOG][..], b"before\n"].concat();
+        for (backlog, is_emptied) in [(&b"before\n"[..], true), (&flood, false)] {
+            let (mut tail, at) = (Tail::default(), Duration::from_secs);
+            for (second, line) in [(1, b"error\n"), (2, b"noise\n")] {
+                tail.push(at(second), Channel::Stderr, line);
+                tail.stdout_is_behind(at(second));
+            }
+            tail.push(at(3), Channel::Stdout, backlog);
+            if is_emptied {
+                tail.stdout_has_caught_up();
+            }
+            tail.push(at(4), Channel::Stdout, b"after\n");
+            let lines = tail.lines(&Masker::default());
+            let texts = Vec::from_iter(lines.iter().map(|line| line.text.as_str()));
+            assert_eq!(texts, ["before", "error", "noise", "after"]);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 32, ..Default::default() })]
 
@@ -127,7 +178,7 @@ mod tests {
                 tail.push(Duration::ZERO, Channel::Stdout, &vec![b'x'; size]);
             }
             tail.push(Duration::ZERO, Channel::Stdout, b"\nend\n");
-            prop_assert!(tail.0[0].bytes <= 2 * KEPT_BYTES);
+            prop_assert!(tail.rings[0].bytes <= 2 * KEPT_BYTES);
             prop_assert_eq!(tail.lines(&Masker::default()).pop().unwrap().text, "end");
         }
     }

@@ -4,6 +4,7 @@ use super::progress::ProgressReporter;
 use crate::probe::Prober;
 use crate::terminals::Terminals;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use rankrun_diagnose::{Line, Tail};
 use rankrun_model::secrets::Masker;
@@ -12,7 +13,7 @@ use rankrun_output::{Hub, Source};
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::rc::Rc;
 use std::time::Instant;
@@ -58,6 +59,8 @@ fn terminal(size: (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
 struct Reader {
     file: AsyncFd<File>,
     channel: Channel,
+    /// The reader of stderr has that of stdout.
+    stdout: Option<Rc<Reader>>,
     source: RefCell<Source>,
     tail: Rc<RefCell<Tail>>,
     epoch: Instant,
@@ -67,18 +70,34 @@ struct Reader {
 }
 
 impl Reader {
+    fn has_unread(&self) -> bool {
+        let mut files = [PollFd::new(self.file.get_ref().as_fd(), PollFlags::POLLIN)];
+        poll(&mut files, PollTimeout::ZERO) == Ok(1)
+    }
+
+    fn add_to_tail(&self, bytes: &[u8]) {
+        let (mut tail, now) = (self.tail.borrow_mut(), self.epoch.elapsed());
+        tail.push(now, self.channel, bytes);
+        if self.stdout.as_deref().is_some_and(Reader::has_unread) {
+            tail.stdout_is_behind(now);
+        }
+    }
+
     /// Passes on one chunk. `Ok(false)` is the end, which a terminal reports as an error.
     fn read(&self) -> io::Result<bool> {
         BUFFER.with_borrow_mut(|buffer| match self.file.get_ref().read(buffer) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                if self.channel == Channel::Stdout {
+                    self.tail.borrow_mut().stdout_has_caught_up();
+                }
+                Err(error)
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(true),
             Ok(0) | Err(_) => Ok(false),
             Ok(len) => {
                 self.source.borrow_mut().push(&buffer[..len]);
                 rankrun_sys::panics::contain(|| {
-                    self.tail
-                        .borrow_mut()
-                        .push(self.epoch.elapsed(), self.channel, &buffer[..len]);
+                    self.add_to_tail(&buffer[..len]);
                     self.progress
                         .handle_output(self.rank, self.channel, &buffer[..len]);
                     if let Some(prober) = &self.prober {
@@ -143,6 +162,7 @@ impl Capture {
             let reader = Rc::new(Reader {
                 file,
                 channel,
+                stdout: capture.readers.first().map(|(stdout, _)| Rc::clone(stdout)),
                 source,
                 tail: Rc::clone(&capture.tail),
                 epoch,
