@@ -95,6 +95,15 @@ def test_stacks_on_demand_and_a_silence_that_only_warns(rankrun):
     assert job.popen.poll() is None
 
 
+def test_the_stacks_of_busy_ranks_are_whole(rankrun):
+    busy = "import pathlib\nprint('up')\nwhile True: pathlib.Path('a/b').with_suffix('.c').exists()"
+    rankrun.start("--nproc-per-node=2", rankrun.write("t.py", busy)).await_text("up", 2)
+    # About half of all single readings of this program fail or are cut short.
+    ranks = [rank for _ in range(5) for rank in rankrun.json("stacks")["ranks"]]
+    assert all(rank["source"] == "py-spy" for rank in ranks), ranks
+    assert all(rank["stack"][-1].startswith("<module> (") for rank in ranks), ranks
+
+
 def test_a_python_without_the_handler_is_not_killed_by_the_request(rankrun, plain_python):
     command = [plain_python["PYTHON_EXEC"], "-I", "-uc", "print('up'); input()"]
     flags = ["--hang-timeout=1h", "--no-python"]

@@ -362,8 +362,7 @@ def test_the_views_and_exec_take_a_role(job):
     assert (own["role"], own["ready"], len(own["ranks"])) == ("server", True, 1)
     assert 'role="server"} 1' in job("status", "--prometheus").out
     assert len(job.json("stacks", "--role=trainer")["ranks"]) == 2
-    # A sample may catch a rank inside a library.
-    wait_until(lambda: job("stacks").out.count("actor.py") >= 2, "both roles' stacks")
+    assert job("stacks").out.count("actor.py") >= 2
     show = ["--", "sh", "-c", "echo $RANKRUN_ROLE $RANK"]
     assert job("exec", "--role=server", *show).out == "server 0\n"
     assert job("exec", "--rank=1", *show).out == "trainer 1\n"

@@ -7,11 +7,21 @@ use rankrun_text as text;
 use serde::Deserialize;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const PY_SPY_TIMEOUT: Duration = Duration::from_secs(6);
+/// About half of the readings of a program that is busy in Python code are of no use.
+const MOST_READINGS: usize = 24;
+/// The functions in which a main thread begins: as a script, as a module, and at its exit.
+const OUTERMOST: [&str; 4] = [
+    "<module>",
+    "_run_module_as_main",
+    "_shutdown",
+    "_exit_function",
+];
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(3);
 pub const NO_FRAME: &str = "it runs no Python code any more";
+const NO_READER: &str = "py-spy is missing or may not attach; start the job with --hang-timeout or --set restart.stacks=true";
 const DEEPEST: usize = 100;
 
 #[derive(Deserialize)]
@@ -40,7 +50,9 @@ pub(super) fn is_python(pid: &&u32) -> bool {
         .is_some_and(|name| name.to_string_lossy().contains("python"))
 }
 
-async fn by_py_spy(pid: u32, around: &DumpContext) -> Option<Vec<String>> {
+/// The main thread's frames, innermost first. Pausing a rank could interrupt its system calls, so it
+/// runs on meanwhile, and the reading may fail or end before the outermost frame.
+async fn read_frames(pid: u32, timeout: Duration, around: &DumpContext) -> Option<Vec<Frame>> {
     let argv = [
         "py-spy",
         "dump",
@@ -52,18 +64,32 @@ async fn by_py_spy(pid: u32, around: &DumpContext) -> Option<Vec<String>> {
     .map(String::from);
     let json = around
         .children
-        .output(process::command(&argv, &around.env), PY_SPY_TIMEOUT)
+        .output(process::command(&argv, &around.env), timeout)
         .await?;
     let mut threads: Vec<Thread> = serde_json::from_str(&json).ok()?;
     threads.sort_by_key(|thread| thread.thread_name.as_deref() == Some("MainThread"));
-    let main = threads.pop().filter(|main| !main.frames.is_empty())?;
-    Some(
-        main.frames
-            .iter()
-            .take(DEEPEST)
-            .map(|f| frame(&f.name, &f.filename, f.line))
-            .collect(),
-    )
+    Some(threads.pop()?.frames)
+}
+
+/// Gives the first stack that is whole, or else the deepest.
+async fn by_py_spy(pid: u32, around: &DumpContext) -> Option<Vec<String>> {
+    let is_whole = |frames: &[Frame]| {
+        frames
+            .last()
+            .is_some_and(|outermost| OUTERMOST.contains(&outermost.name.as_str()))
+    };
+    let (began, mut best) = (Instant::now(), Vec::new());
+    let time_left = std::iter::from_fn(|| PY_SPY_TIMEOUT.checked_sub(began.elapsed()));
+    for timeout in time_left.take(MOST_READINGS) {
+        let frames = read_frames(pid, timeout, around).await.unwrap_or_default();
+        if is_whole(&frames) {
+            best = frames;
+            break;
+        }
+        best = std::cmp::max_by_key(best, frames, Vec::len);
+    }
+    let shown = best.iter().take(DEEPEST);
+    (!best.is_empty()).then(|| shown.map(|f| frame(&f.name, &f.filename, f.line)).collect())
 }
 
 /// `faulthandler` lists the main thread last, and its innermost frame first.
@@ -144,9 +170,15 @@ pub async fn take(
     match listener {
         Some((pid, prefix)) => match by_signal(*pid, prefix).await {
             Some(stack) if stack.is_empty() => (stack, NO_FRAME.into()),
-Some(stack) => (stack, "faulthandler".into()),
-            None => (Vec::new(), format!("it did not answer within {}", text::duration(SIGNAL_TIMEOUT))),
+            Some(stack) => (stack, "faulthandler".into()),
+            None => (
+                Vec::new(),
+                format!(
+                    "it did not answer within {}",
+                    text::duration(SIGNAL_TIMEOUT)
+                ),
+            ),
         },
-        None => (Vec::new(), "py-spy is missing or may not attach; start the job with --hang-timeout or --set restart.stacks=true".into()),
+        None => (Vec::new(), NO_READER.into()),
     }
 }
