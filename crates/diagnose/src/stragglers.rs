@@ -271,8 +271,18 @@ fn slow_link(profiles: &[RankProfile], ranks_on: &HashMap<&str, usize>) -> Optio
             .filter(|(host, _)| **host != profile.host)
             .map(|(_, (seconds, _))| *seconds),
     );
-    let cost =
-        median(profiles.iter().map(|profile| mean(&profile.waiting))) * (1.0 - usual / seconds);
+    // Waiting that one rank is spared has another cause, such as that rank's save.
+    let all_wait = profiles
+        .iter()
+        .map(|profile| mean(&profile.waiting))
+        .fold(1.0, f32::min);
+    // At worst, each segment holds the job up for one round trip.
+    let segments_per_second: f32 = profiles
+        .iter()
+        .filter(|other| other.host == profile.host)
+        .map(|other| other.segments_per_second)
+        .sum();
+    let cost = (all_wait * (1.0 - usual / seconds)).min(segments_per_second * (seconds - usual));
     let time = |seconds: f32| {
         format!(
             "{:.1?}",

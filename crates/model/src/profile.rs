@@ -20,6 +20,8 @@ pub struct RankProfile {
     pub garbage_collection: f32,
     /// The shortest round trip to another host over the connections that it uses.
     pub round_trip_seconds: Option<f32>,
+    /// The TCP segments with data that it sends to other hosts.
+    pub segments_per_second: f32,
     pub gpu: Option<GpuProfile>,
 }
 

@@ -114,6 +114,10 @@ impl Diagnosis {
             .filter(|round_trip| has_sent && !round_trip.is_zero())
     }
 
+    fn data_segments_sent(&self) -> Option<u32> {
+        self.info(156)
+    }
+
     /// Whether both ends have the same address.
     fn is_local(&self) -> bool {
         self.0.get(8..24) == self.0.get(24..40)
@@ -207,18 +211,31 @@ fn established() -> impl Iterator<Item = Diagnosis> {
         .flatten()
 }
 
-/// Among a process's connections to other hosts on which it has sent within `time`.
-pub fn shortest_round_trip(pid: u32, time: Duration) -> Option<Duration> {
-    let own: HashSet<u64> = inodes(&Process::new(pid as i32).ok()?)
+/// What a process sends on one connection to another host.
+pub struct Sending {
+    pub inode: u64,
+    pub round_trip: Option<Duration>,
+    /// The segments with data so far. The count wraps around.
+    pub segments: u32,
+}
+
+/// A process's connections to other hosts. Those on which it has sent within `time` have a round trip.
+pub fn sending(pid: u32, time: Duration) -> Vec<Sending> {
+    let own = Process::new(pid as i32)
         .into_iter()
-        .collect();
-    let is_own = |socket: &Diagnosis| {
-        !socket.is_local() && socket.inode().is_some_and(|inode| own.contains(&inode))
+        .flat_map(|process| inodes(&process));
+    let own: HashSet<u64> = own.collect();
+    let read = |socket: Diagnosis| {
+        Some(Sending {
+            inode: socket.inode().filter(|inode| own.contains(inode))?,
+            round_trip: socket.round_trip(time),
+            segments: socket.data_segments_sent()?,
+        })
     };
     established()
-        .filter(is_own)
-        .filter_map(|socket| socket.round_trip(time))
-        .min()
+        .filter(|socket| !socket.is_local())
+        .filter_map(read)
+        .collect()
 }
 
 /// Those of `pids` with a connection that has carried data within `time`.

@@ -5,6 +5,7 @@ use rankrun_control::wire::ProfileOrder;
 use rankrun_diagnose::samples::{Frame, StackSample, summarise};
 use rankrun_model::profile::{GpuProfile, RankProfile};
 use rankrun_sys::process::{self, descendants};
+use rankrun_sys::sockets::{self, Sending};
 use rankrun_sys::tasks::{on_thread, timeout};
 use rankrun_text as text;
 use std::collections::HashMap;
@@ -151,20 +152,30 @@ fn run_queue_seconds(pid: u32) -> Option<f32> {
     Some((counters.split(' ').nth(1)?.parse::<f64>().ok()? / 1e9) as f32)
 }
 
+fn segments_between(before: &[Sending], after: &[Sending]) -> f32 {
+    let before: HashMap<_, _> = before.iter().map(|old| (old.inode, old.segments)).collect();
+    let sent = |new: &Sending| {
+        new.segments
+            .wrapping_sub(*before.get(&new.inode).unwrap_or(&0)) as f32
+    };
+    after.iter().map(sent).sum()
+}
+
 /// Fills in what the kernel knows.
 async fn count(pid: u32, window: Duration, profile: &mut RankProfile) {
     let (began, queued_before) = (Instant::now(), run_queue_seconds(pid));
-    let (mut looks, mut in_io, mut round_trips) = (0_u16, 0_u16, Vec::new());
+    let sending = async || {
+        on_thread(move || sockets::sending(pid, window))
+            .await
+            .unwrap_or_default()
+    };
+    let (mut looks, mut in_io, mut meanwhile) = (0_u16, 0_u16, Vec::new());
+    let before = sending().await;
     while began.elapsed() < window {
         tokio::time::sleep(LOOK_EVERY.max(window / 100)).await;
         (looks, in_io) = (looks + 1, in_io + u16::from(state(pid) == Some('D')));
         if looks % 10 == 5 {
-            round_trips.extend(
-                on_thread(move || rankrun_sys::sockets::shortest_round_trip(pid, window))
-                    .await
-                    .ok()
-                    .flatten(),
-            );
+            meanwhile.extend(sending().await);
         }
     }
     let queued = run_queue_seconds(pid)
@@ -172,7 +183,13 @@ async fn count(pid: u32, window: Duration, profile: &mut RankProfile) {
         .map_or(0.0, |(after, before)| after - before);
     profile.run_queue = queued / began.elapsed().as_secs_f32();
     profile.io_wait = f32::from(in_io) / f32::from(looks.max(1));
-    profile.round_trip_seconds = round_trips.iter().min().map(Duration::as_secs_f32);
+    let after = sending().await;
+    let round_trips = meanwhile
+        .iter()
+        .chain(&after)
+        .filter_map(|connection| connection.round_trip);
+    profile.round_trip_seconds = round_trips.min().as_ref().map(Duration::as_secs_f32);
+    profile.segments_per_second = segments_between(&before, &after) / began.elapsed().as_secs_f32();
 }
 
 /// Gives each sample its innermost line of source.

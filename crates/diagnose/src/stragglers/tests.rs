@@ -16,6 +16,7 @@ fn balanced(ranks: u32, per_host: u32) -> Vec<RankProfile> {
             share: 0.6,
         }],
         round_trip_seconds: Some(5e-5),
+        segments_per_second: 10_000.0,
         ..RankProfile::default()
     };
     (0..ranks).map(profile).collect()
@@ -101,6 +102,17 @@ fn a_slow_link_needs_three_hosts_to_show() {
             expected
         );
     }
+}
+
+#[test]
+fn a_link_is_not_blamed_for_waiting_that_it_cannot_have_caused() {
+    let mut far = balanced(3, 1);
+    far[2].round_trip_seconds = Some(0.001);
+    assert!(said(&far).contains("rank 2 on n2 has a slow link"));
+    let (mut saves, mut quiet) = (far.clone(), far);
+    (saves[0].waiting, saves[0].excused) = (vec![0.02; 10], vec![0.38; 10]);
+    quiet[2].segments_per_second = 20.0;
+    assert_eq!([said(&saves), said(&quiet)], ["", ""]);
 }
 
 #[test]
