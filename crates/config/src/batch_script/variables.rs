@@ -124,6 +124,10 @@ fn is_variable(piece: &Piece, wanted: &str) -> bool {
     matches!(piece, Piece::Variable { name, .. } if name == wanted)
 }
 
+fn reads(word: &Word, name: &str) -> bool {
+    word.0.iter().any(|piece| is_variable(piece, name))
+}
+
 /// Text that a job file passes on as it is.
 pub fn literal(text: &str) -> String {
     let mut parts = text.split('{');
@@ -223,9 +227,9 @@ impl Variables {
 
     /// Whether the script adds to the value that it inherits.
     fn is_extended(&self, name: &str) -> bool {
-        self.values.get(name).is_some_and(|Word(pieces)| {
-            pieces.len() > 1 && pieces.iter().any(|piece| is_variable(piece, name))
-        })
+        self.values
+            .get(name)
+            .is_some_and(|value| value.0.len() > 1 && reads(value, name))
     }
 
     /// For `A=x:$A` and `A=$A:y`, the entries before and after the earlier value.
@@ -361,9 +365,10 @@ impl Variables {
         else {
             return None;
         };
-        let value = self.values.get(name).filter(|value| {
-            !self.hidden.contains(name) && !value.0.iter().any(|piece| is_variable(piece, name))
-        })?;
+        let value = self
+            .values
+            .get(name)
+            .filter(|value| !self.hidden.contains(name) && !reads(value, name))?;
         let is_array = value.0.iter().any(|piece| matches!(piece, Piece::Array(_)));
         let is_program = [
             "torchrun",

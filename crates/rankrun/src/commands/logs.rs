@@ -215,12 +215,14 @@ impl Reader<'_> {
                         text::ranges(found.iter().map(|attempt| attempt.0))
                     )
                 }
-                _ if self.options.follow => {
-                    bail!("no rank has started in {place}; `rankrun status` says why")
+                _ => {
+                    let hint = if self.options.follow {
+                        ""
+                    } else {
+                        ", and --follow waits for a pending run"
+                    };
+                    bail!("no rank has started in {place}; `rankrun status` says why{hint}")
                 }
-                _ => bail!(
-                    "no rank has started in {place}; `rankrun status` says why, and --follow waits for a pending run"
-                ),
             }
         }
     }
