@@ -14,10 +14,12 @@ use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 const SEGMENT: u64 = 1 << 20;
 /// Past this, where space is scarce, the oldest output is removed even if a destination still lacks it.
 const CAP: u64 = 1 << 30;
+const PRUNE_EVERY: Duration = Duration::from_secs(1);
 
 /// The destinations that read from a spool.
 pub type Readers = Arc<Mutex<Vec<Arc<SinkQueue>>>>;
@@ -54,6 +56,10 @@ impl Spool {
             self.closed_bytes += range.end - range.start;
             self.closed.push_back((id, range));
         }
+        self.prune();
+    }
+
+    fn prune(&mut self) {
         let readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
         while let Some((id, range)) = self.closed.pop_front_if(|(id, range)| {
             let is_needed = || {
@@ -96,5 +102,63 @@ impl Sink for Spool {
 
     fn end(&mut self, stream: &Stream) {
         self.close(stream.id);
+    }
+
+    /// A destination may catch up long after the last output.
+    fn idle(&mut self) -> Option<Duration> {
+        self.prune();
+        (self.closed_bytes > SEGMENT).then_some(PRUNE_EVERY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::queue::Item;
+    use rankrun_model::{Attempt, Channel, Rank};
+    use std::sync::mpsc::{SyncSender, sync_channel};
+
+    /// It takes a chunk, or a stream's end, only when the test receives.
+    struct Slow(SyncSender<()>);
+
+    impl Sink for Slow {
+        fn write(&mut self, _: &Stream, _: &Chunk) -> io::Result<()> {
+            self.0.send(()).map_err(io::Error::other)
+        }
+
+        fn end(&mut self, _: &Stream) {
+            self.0.send(()).unwrap();
+        }
+    }
+
+    #[test]
+    fn output_is_freed_when_a_destination_catches_up_after_the_last_write() {
+        let folder = tempfile::tempdir().unwrap();
+        let (logs, (sender, taken)) = (Logs::under(folder.path()), sync_channel(0));
+        let reader = SinkQueue::start("slow", None, Slow(sender), drop).unwrap();
+        let mut spool = Spool::new(logs.clone(), Arc::new(vec![Arc::clone(&reader)].into()));
+        let stream = Arc::new(Stream {
+            id: StreamId {
+                attempt: Attempt(0),
+                rank: Rank(0),
+                channel: Channel::Stdout,
+            },
+            route: Default::default(),
+            logged: Default::default(),
+        });
+        for part in 0..4 {
+            let chunk = Chunk {
+                offset: part * SEGMENT,
+                time: 0,
+                bytes: vec![0; SEGMENT as usize].into(),
+            };
+            reader.push(Item::Data(Arc::clone(&stream), chunk.clone()));
+            spool.write(&stream, &chunk).unwrap();
+        }
+        reader.push(Item::End(Arc::clone(&stream)));
+        let first = logs.segment_path(stream.id, 0);
+        assert_eq!((spool.idle(), first.exists()), (Some(PRUNE_EVERY), true));
+        assert_eq!(taken.iter().take(5).count(), 5);
+        assert_eq!((spool.idle(), first.exists()), (None, false));
     }
 }
