@@ -177,8 +177,7 @@ impl Prober {
             vec!["-ec".into(), text::to_os(script)],
         ]
         .concat();
-        let (mut command, mut output) =
-            (process::command(&argv, &self.env), command::memory_file()?);
+        let (mut command, output) = (process::command(&argv, &self.env), command::memory_file()?);
         command
             .current_dir(&self.cwd)
             .stdin(Stdio::null())
@@ -189,7 +188,7 @@ impl Prober {
             .1
             .exit()
             .await;
-        let said = command::text_of(&mut output)?
+        let said = command::text_of(&output)?
             .lines()
             .last()
             .map(|line| format!(": {line:.500}"))

@@ -4,8 +4,8 @@ use crate::{Ignore, process};
 use rankrun_model::Environment;
 use rankrun_text as text;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ pub fn ask(argv: &[impl text::Word], env: &Environment, input: &str) -> io::Resu
 /// Files stand in for pipes, so that nothing blocks and no thread is needed.
 pub fn run(mut command: Command, input: &str, timeout: Duration) -> io::Result<Reply> {
     process::log_command(&command);
-    let (mut stdin, mut stdout, mut stderr) = (memory_file()?, memory_file()?, memory_file()?);
+    let (mut stdin, stdout, stderr) = (memory_file()?, memory_file()?, memory_file()?);
     stdin.write_all(input.as_bytes())?;
     stdin.rewind()?;
     command
@@ -54,22 +54,22 @@ pub fn run(mut command: Command, input: &str, timeout: Duration) -> io::Result<R
     };
     let reply = Reply {
         succeeded: status.success(),
-        stdout: content(&mut stdout)?,
-        stderr: text_of(&mut stderr)?.trim_end().into(),
+        stdout: content(&stdout)?,
+        stderr: text_of(&stderr)?.trim_end().into(),
     };
     tracing::debug!(stderr = reply.stderr, "it ended with {status}");
     tracing::trace!("its output: {}", text::decode(&reply.stdout));
     Ok(reply)
 }
 
-fn content(file: &mut File) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
+/// A process that still writes to the file shares its offset, so that must not move.
+fn content(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0)?;
     Ok(bytes)
 }
 
-pub fn text_of(file: &mut File) -> io::Result<String> {
+pub fn text_of(file: &File) -> io::Result<String> {
     Ok(text::decode(&content(file)?).into())
 }
 
@@ -106,4 +106,18 @@ pub fn on_path(name: &str, env: &Environment) -> Option<PathBuf> {
     std::env::split_paths(&path)
         .map(|folder| folder.join(text::to_os(name)))
         .find(|path| path.is_absolute() && is_executable(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reading_leaves_a_writers_place_alone() {
+        let mut file = memory_file().unwrap();
+        file.write_all(b"first").unwrap();
+        file.seek_relative(-2).unwrap();
+        assert_eq!(text_of(&file).unwrap(), "first");
+        assert_eq!(file.stream_position().unwrap(), 3);
+    }
 }

@@ -92,7 +92,7 @@ fn move_launcher(launch: &Launch, site: &Site, parents: &[String]) -> io::Result
         "own-step".into(),
         offer.name().into(),
     ];
-    let (mut srun, mut said) = (
+    let (mut srun, said) = (
         srun(site, &node, &options, &words, env),
         command::memory_file()?,
     );
@@ -104,7 +104,11 @@ fn move_launcher(launch: &Launch, site: &Site, parents: &[String]) -> io::Result
         site: site.clone(),
     };
     let Err(error) = offer.hand_over(srun, &moved, &job.stop_signals());
-    Err(command::text_of(&mut said)?
+    // What the step prints after a refusal only follows from it.
+    if error.kind() == io::ErrorKind::Unsupported {
+        return Err(error);
+    }
+    Err(command::text_of(&said)?
         .lines()
         .last()
         .map_or(error, io::Error::other))

@@ -66,7 +66,10 @@ impl Offer {
                 }
                 let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
                 if mounts(&peer.pid().to_string()) != mounts("self") {
-                    return Err(io::Error::other("the new process sees other file systems"));
+                    return Err(io::Error::new(
+                        io::ErrorKind::Unsupported,
+                        "the new process sees other file systems",
+                    ));
                 }
                 return Ok(link);
             } else if let Some(status) = starter.try_wait()? {
@@ -78,7 +81,7 @@ impl Offer {
     }
 
     /// Runs `starter`, and gives `work` to the successor. It returns only if nothing was handed over.
-    /// `ending` are the signals that end the job.
+    /// `ending` are the signals that end the job. The error is `Unsupported` if the successor was refused.
     pub fn hand_over(
         self,
         mut starter: Command,
