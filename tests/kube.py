@@ -227,6 +227,8 @@ class Kube(testbed.Cluster):
             "clusterDomain": "cluster.local",
             "protectKernelDefaults": True,
             "cgroupsPerQOS": False,
+            # Without pod cgroups the kubelet crashes in a resize, which a forced deletion can set off.
+            "featureGates": {"InPlacePodVerticalScaling": False},
             "enforceNodeAllocatable": [],
             "failSwapOn": False,
             "makeIPTablesUtilChains": False,
