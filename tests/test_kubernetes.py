@@ -56,6 +56,8 @@ def booted():
 @pytest.fixture
 def cluster(booted):
     yield booted
+    # pytest shows this if the test has failed.
+    print(booted.kubectl("get", "nodes,jobs,pods", "--output=wide"))
     booted.restore()
 
 
@@ -101,7 +103,11 @@ class Job:
         def logs():
             return self("logs", "--attempt=all", code=None).out
 
-        return wait_until(lambda: (found := logs()).count(text) >= count and found, repr(text))
+        printed = wait_until(lambda: (found := logs()).count(text) >= count and found, repr(text))
+        # A container can print before its kubelet has reported that it runs.
+        pending = [f"--selector=rankrun/job={self.id}", "--field-selector=status.phase=Pending"]
+        wait_until(lambda: not self.cluster.get("pods", *pending), "the pods' status")
+        return printed
 
     def await_reason(self, text):
         def reason():
@@ -156,6 +162,8 @@ def test_a_job_is_watched_and_reached_from_afar(job):
     assert (status["state"], status["job_id"]) == ("running", job.id)
     assert [rank["host"] for rank in status["ranks"]] == [f"{job.id}-0", f"{job.id}-1"]
     assert job.id in job("list").out
+    for shown in (job("status"), job("report", "--output=-")):
+        assert f"as job {job.id}" in shown.out
     assert {job.pod_at(index)["spec"]["nodeName"] for index in (0, 1)} == {"n1", "n2"}
     assert job.pod_at(1)["metadata"]["labels"]["team"] == "7"
 

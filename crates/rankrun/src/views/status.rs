@@ -59,7 +59,7 @@ pub fn show(status: &Status, nodes: bool, ranks: bool) -> String {
     let job = status
         .job_id
         .as_ref()
-        .map(|id| format!(", as Slurm job {id}"))
+        .map(|id| format!(", as job {id}"))
         .unwrap_or_default();
     line(
         if status.has_begun {

@@ -161,7 +161,7 @@ impl Report {
             }
             p.faint {
                 "Run " (status.id) ", started " (local_time(status.started))
-                @if let Some(id) = &status.job_id { " as Slurm job " (id) } "."
+                @if let Some(id) = &status.job_id { " as job " (id) } "."
             }
             @if let Some(found) = &status.cause { (cause(found)) }
             @if !status.flags.is_empty() {
