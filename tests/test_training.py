@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from harness import ROOT
 
 EXAMPLE = ROOT / "examples/ddp/train.py"
@@ -32,6 +34,40 @@ def test_each_attempt_has_a_clean_rendezvous(rankrun):
     )
     assert rankrun("--nproc-per-node=2", "--max-restarts=1", "t.py").out == "1 2.0\n" * 2
     assert rankrun.summary["attempts"] == 2
+
+
+@pytest.mark.parametrize("flag", ["--preload=auto", "--hang-timeout=5m"])
+def test_a_gloo_worker_that_is_still_busy_does_not_abort_a_finished_rank(rankrun, flag):
+    rankrun.write(
+        "t.py",
+        """
+        import hashlib, threading, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        store, busy = dist.distributed_c10d._get_default_store(), threading.Event()
+        def in_the_worker(_):
+            busy.set()
+            # This takes the GIL again and again, as a worker does when it frees tensors.
+            for _ in range(200):
+                hashlib.pbkdf2_hmac("sha1", b"", b"", 5000)
+            print("done")
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(in_the_worker)
+            store.set("attached", "")
+            busy.wait()
+        else:
+            store.wait(["attached"])
+            dist.all_reduce(torch.ones(1))
+        """,
+    )
+    assert rankrun("--nproc-per-node=2", flag, "t.py").out == "done\n"
+
+
+@pytest.mark.parametrize("example", ["ddp", "tutorial"])
+def test_an_example_stops_gloos_workers_before_it_exits(rankrun, example):
+    threads = 'import os; os.system(f"cat /proc/{os.getpid()}/task/*/comm")'
+    rankrun.write("t.py", (ROOT / f"examples/{example}/train.py").read_text() + threads)
+    rankrun("--nproc-per-node=2", "t.py")
+    assert "python" in rankrun.log(1) and "gloo" not in rankrun.log(1)
 
 
 def test_the_restart_budget_is_kept(rankrun):

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# If DDP imports this later, it keeps the process group alive, and Gloo can abort at exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -41,16 +44,8 @@ def save(state: dict, path: Path) -> None:
     path.with_suffix(".part").replace(path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--lr", type=float, default=0.01)
-    parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
-    parser.add_argument("--save-every", type=int, default=20)
-    options = parser.parse_args()
-
-    device = choose_device()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+def train(options: argparse.Namespace, device: torch.device) -> bool:
+    """Whether it has reached the last step."""
     rank = dist.get_rank()
     torch.manual_seed(0)
     layers = [nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, CLASSES)]
@@ -86,13 +81,28 @@ def main() -> None:
         if stopping:
             if rank == 0:
                 print(f"saved step {step} on SIGTERM")
-            dist.destroy_process_group()
-            raise SystemExit(128 + signal.SIGTERM)
+            return False
 
     if rank == 0:
         weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy()
         print(f"weights {hashlib.sha256(weights.tobytes()).hexdigest()[:16]}")
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--lr", type=float, default=0.01)
+    parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
+    parser.add_argument("--save-every", type=int, default=20)
+    options = parser.parse_args()
+
+    device = choose_device()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    is_finished = train(options, device)
     dist.destroy_process_group()
+    if not is_finished:
+        raise SystemExit(128 + signal.SIGTERM)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# If DDP imports this later, it keeps the process group alive, and Gloo can abort at exit.
+import torch.distributed.nn
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("checkpoints"))
 parser.add_argument("--resume", type=Path)
@@ -33,4 +36,5 @@ for step in range(done + 1, 51):
         options.out.mkdir(exist_ok=True)
         torch.save({"model": model.state_dict(), "step": step}, options.out / f"step-{step}.pt")
         print(f"step {step}/50 loss {loss.item():.3f}")
+del model  # It holds on to the process group.
 dist.destroy_process_group()

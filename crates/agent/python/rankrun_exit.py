@@ -1,13 +1,16 @@
-"""Ends a rank that has died of an exception, without tearing down its modules.
+"""What a rank does after its non-daemon threads and `atexit` handlers, before its modules are torn down.
 
-That takes about a second with PyTorch, and the restart would wait for it. Non-daemon threads and
-`atexit` handlers have finished by then, and open files are still flushed and closed.
+One that has died of an exception flushes and closes its files, and ends. The teardown takes about a
+second with PyTorch, and the restart would wait for it. Any other rank waits for Gloo's workers.
 """
 
 import atexit
 import gc
 import os
 import sys
+import time
+
+GLOO_WAIT_SECONDS = 10
 
 
 def has_died_of_exception() -> bool:
@@ -66,6 +69,32 @@ def finish_files() -> None:
     call_on_each(files, "close")
 
 
+def gloo_worker_states() -> "list[bytes]":
+    """Two equal readings, with no worker running, mean that none has woken in between."""
+    states = []
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            with open(f"/proc/self/task/{thread}/status", "rb") as file:
+                lines = file.readlines()
+        except OSError:
+            # The thread has ended.
+            continue
+        if b"Name:\tpt_gloo_runloop\n" in lines:
+            states += [line for line in lines if line.startswith((b"State:", b"voluntary_ctxt"))]
+    return states
+
+
+def wait_for_gloo_workers() -> None:
+    """A worker takes the GIL to free its last collective. During the teardown that aborts the process."""
+    deadline, before = time.monotonic() + GLOO_WAIT_SECONDS, gloo_worker_states()
+    while before and time.monotonic() < deadline:
+        time.sleep(0.002)
+        after = gloo_worker_states()
+        if after == before and not any(b"(running)" in line for line in after):
+            return
+        before = after
+
+
 class AfterHandlers:
     """`atexit` drops its handlers when all have run, also those that were registered before ours."""
 
@@ -75,14 +104,17 @@ class AfterHandlers:
         self.has_run = True
 
     def __del__(self) -> None:
-        # Large libraries load ctypes. Without one the teardown is quick.
-        if not (self.has_run and "ctypes" in sys.modules and has_died_of_exception()):
+        if not self.has_run:
             return
-        # This object has a `__del__` too.
+        # `finish_files` calls this object's `__del__` too.
         self.has_run = False
-        finish_files()
-        sys.modules["ctypes"].CDLL(None).fflush(None)
-        os._exit(1)
+        # Large libraries load ctypes. Without one the teardown is quick.
+        if "ctypes" in sys.modules and has_died_of_exception():
+            finish_files()
+            sys.modules["ctypes"].CDLL(None).fflush(None)
+            os._exit(1)
+        if "torch.distributed" in sys.modules:
+            wait_for_gloo_workers()
 
 
 def install() -> None:
