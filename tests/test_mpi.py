@@ -48,7 +48,8 @@ int main(int argc, char **argv) {
 """
 FLAGS = ["--launcher=mpi", "--nproc-per-node=2", "--no-python"]
 WAYS = {
-    "srun": ["salloc", "-N2", "--exclusive", "rankrun", "--nnodes=all"],
+    # The nodes are named, since Slurm passes over one that is still completing the job before.
+    "srun": ["salloc", "-N2", "-w", "n1,n2", "--exclusive", "rankrun", "--nnodes=all"],
     "mpirun": ["rankrun", "--hosts=n1,n2"],
 }
 ways = pytest.mark.parametrize("way", WAYS)
