@@ -108,6 +108,17 @@ def test_in_the_home_a_log_keeps_its_head_and_tail(rankrun):
     assert "dropped" in shown.err and "dropped" in done.err
 
 
+def test_the_console_and_log_files_stay_whole_while_the_log_is_capped(rankrun):
+    env = {"RANKRUN_RUNS": None, "HOME": rankrun.dir, "RANKRUN_LOG_CAP_MB": "1"}
+    # A prefix and a filter for each of many lines make these far slower than the log.
+    flags = ["--tee=1", "--duplicate-stdout-filters=needle", "--log-dir=logs", "--no-python"]
+    flags.append("--log-line-prefix-template=>")
+    done = rankrun(*flags, "sh", "-c", "yes | head -c 20000000", env=env)
+    (file,) = rankrun.dir.glob("logs/*/attempt_0/0/stdout.log")
+    assert file.stat().st_size == 20_000_000
+    assert done.files[0].read_bytes().count(b"y\n") == 10_000_000
+
+
 def test_ranks_see_the_terminal_and_progress_bars_stay_live(rankrun):
     rankrun.write(
         "t.py",

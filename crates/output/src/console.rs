@@ -4,6 +4,7 @@ use rankrun_model::Channel;
 
 use crate::folding::Folding;
 use crate::lines::Lines;
+use crate::queue::STALL;
 use crate::{Chunk, Sink, Stream};
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 
 /// Small chunks are gathered up to this size while more are queued.
 const BATCH: usize = 32 << 10;
+/// A person may be paging through a terminal or a pipe, which must not set the pace of the ranks.
+const READER_STALL: Duration = Duration::from_millis(250);
 
 pub struct Console {
     file: File,
@@ -111,6 +114,13 @@ impl Sink for Console {
         let for_folding = self.folding.look_after_unfinished();
         self.flush();
         again.into_iter().chain(for_folding).min()
+    }
+
+    fn stall(&self) -> Duration {
+        match self.file.metadata() {
+            Ok(metadata) if metadata.is_file() => STALL,
+            _ => READER_STALL,
+        }
     }
 
     fn take_dropped(&mut self) -> Option<(u64, String)> {

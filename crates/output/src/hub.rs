@@ -3,7 +3,7 @@
 use crate::console::Console;
 use crate::files::Files;
 use crate::log::Log;
-use crate::queue::{Item, STALL, SinkQueue};
+use crate::queue::{Item, SinkQueue};
 use crate::spool::{Readers, Spool};
 use crate::{Chunk, Sink, Stream};
 use rankrun_model::{Channel, Loss, Route, StreamId};
@@ -21,15 +21,14 @@ use std::time::{Duration, SystemTime};
 
 /// At the end, a console that has taken nothing for this long is left behind.
 const CONSOLE_STALL: Duration = Duration::from_secs(10);
-/// While the log fails, ranks wait for a console that has advanced within this.
-const BRIEF_STALL: Duration = Duration::from_millis(250);
 
 pub struct Hub {
     /// stdout and stderr, which are one outlet where they are one file.
     consoles: [Arc<SinkQueue>; 2],
     logs: Logs,
     log: Arc<SinkQueue>,
-    log_failed: Arc<AtomicBool>,
+    /// The log fails or drops output, so the other destinations cannot count on catching up from it.
+    log_is_lossy: Arc<AtomicBool>,
     /// Only where the log is a spool.
     spool_readers: Option<Readers>,
     files: OnceCell<Option<Arc<SinkQueue>>>,
@@ -83,11 +82,14 @@ fn open_consoles(logs: &Logs, is_detached: bool) -> io::Result<[Arc<SinkQueue>; 
 impl Hub {
     /// For a coordinator, whose log is the run directory's.
     pub fn for_run(logs: Logs, retention: Retention, is_detached: bool) -> io::Result<Rc<Self>> {
+        // A destination that fell behind before the cap was reached would lose what follows it.
+        let is_lossy = Arc::new(AtomicBool::new(matches!(retention, Retention::DropPast(_))));
         let log = Log {
             writer: LogWriter::new(logs.clone(), retention),
             dropped: None,
+            is_lossy: Arc::clone(&is_lossy),
         };
-        Ok(Rc::new(Self::new(logs, log, None, is_detached)?))
+        Ok(Rc::new(Self::new(logs, log, is_lossy, None, is_detached)?))
     }
 
     /// For an agent elsewhere, which logs to a spool and ships to its coordinator.
@@ -96,6 +98,7 @@ impl Hub {
         let hub = Self::new(
             spool.clone(),
             Spool::new(spool.clone(), Arc::clone(&readers)),
+            Arc::default(),
             Some(readers),
             false,
         )?;
@@ -119,14 +122,14 @@ impl Hub {
     fn new(
         logs: Logs,
         log: impl Sink,
+        log_is_lossy: Arc<AtomicBool>,
         spool_readers: Option<Readers>,
         is_detached: bool,
     ) -> io::Result<Self> {
         let (consoles, is_spool) = (open_consoles(&logs, is_detached)?, spool_readers.is_some());
-        let log_failed = Arc::new(AtomicBool::new(false));
-        let (failed, warn) = (Arc::clone(&log_failed), warner(&consoles[1]));
+        let (is_lossy, warn) = (Arc::clone(&log_is_lossy), warner(&consoles[1]));
         let on_failure = move |text| {
-            failed.store(true, Ordering::Relaxed);
+            is_lossy.store(true, Ordering::Relaxed);
             if !is_spool {
                 warn(text);
             }
@@ -136,7 +139,7 @@ impl Hub {
             consoles,
             logs,
             log,
-            log_failed,
+            log_is_lossy,
             spool_readers,
             files: OnceCell::new(),
             shipper: None,
@@ -205,16 +208,16 @@ impl Hub {
     /// The back-pressure that ranks feel. It ends if the log stalls for longer than any file system should.
     pub async fn room(&self) {
         if let Some(shipper) = &self.shipper {
-            shipper.room(STALL).await;
+            shipper.room().await;
         }
-        self.log.room(stall_timeout()).await;
-        if self.log_failed.load(Ordering::Relaxed) {
+        self.log.room().await;
+        if self.log_is_lossy.load(Ordering::Relaxed) {
             for queue in self
                 .consoles
                 .iter()
                 .chain(self.files.get().into_iter().flatten())
             {
-                queue.room(BRIEF_STALL).await;
+                queue.room().await;
             }
         }
     }

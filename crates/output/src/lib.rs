@@ -2,7 +2,8 @@
 //!
 //! Each destination is a [`Sink`] with its own thread and a bounded queue, so none can stall
 //! another. The log is the one that counts: ranks wait for it while it advances, and the others
-//! catch up from it when their queue has overflowed. What cannot be delivered is counted.
+//! catch up from it when their queue has overflowed. Where the log drops output, ranks wait for
+//! the others too. What cannot be delivered is counted.
 
 mod console;
 pub mod debug_log;

@@ -2,11 +2,17 @@
 
 use crate::{Chunk, Sink, Stream};
 use rankrun_rundir::{Dropped, LogWriter};
+use rankrun_sys::files::stall_timeout;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 pub struct Log {
     pub writer: LogWriter,
     pub dropped: Option<Dropped>,
+    /// Set once it drops output.
+    pub is_lossy: Arc<AtomicBool>,
 }
 
 impl Sink for Log {
@@ -19,6 +25,7 @@ impl Sink for Log {
             self.writer
                 .write(stream.id, chunk.offset, chunk.time, &chunk.bytes)?
         {
+            self.is_lossy.store(true, Ordering::Relaxed);
             dropped.bytes += self.dropped.take().map_or(0, |earlier| earlier.bytes);
             self.dropped = Some(dropped);
         }
@@ -27,6 +34,10 @@ impl Sink for Log {
 
     fn end(&mut self, stream: &Stream) {
         self.writer.end(stream.id);
+    }
+
+    fn stall(&self) -> Duration {
+        stall_timeout()
     }
 
     fn take_dropped(&mut self) -> Option<(u64, String)> {

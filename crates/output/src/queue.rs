@@ -52,6 +52,11 @@ pub trait Sink: Send + 'static {
         None
     }
 
+    /// Ranks that have to wait for it do so only while it has advanced within this.
+    fn stall(&self) -> Duration {
+        STALL
+    }
+
     /// Bytes that it took without an error and later dropped, and why.
     fn take_dropped(&mut self) -> Option<(u64, String)> {
         None
@@ -84,6 +89,7 @@ pub(crate) struct SinkQueue {
     name: String,
     /// Where to catch up from. The log itself has nowhere.
     log: Option<Logs>,
+    stall: Duration,
     state: Mutex<QueueState>,
     filled: Condvar,
     drained: Notify,
@@ -110,6 +116,7 @@ impl SinkQueue {
         let queue = Arc::new(Self {
             name: name.into(),
             log,
+            stall: sink.stall(),
             state: Mutex::new(state),
             filled: Condvar::new(),
             drained: Notify::new(),
@@ -176,8 +183,9 @@ impl SinkQueue {
         }
     }
 
-    pub async fn room(&self, stall: Duration) {
-        self.wait(stall, |state| state.bytes >= QUEUE_BYTES).await;
+    pub async fn room(&self) {
+        self.wait(self.stall, |state| state.bytes >= QUEUE_BYTES)
+            .await;
     }
 
     /// Waits until all is delivered. After a stall, what is left counts as lost.

@@ -6,7 +6,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use rankrun_model::StreamId;
 use rankrun_rundir::Logs;
 use rankrun_sys::Ignore;
-use rankrun_sys::files::is_nearly_full;
+use rankrun_sys::files::{is_nearly_full, stall_timeout};
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -108,6 +108,10 @@ impl Sink for Spool {
     fn idle(&mut self) -> Option<Duration> {
         self.prune();
         (self.closed_bytes > SEGMENT).then_some(PRUNE_EVERY)
+    }
+
+    fn stall(&self) -> Duration {
+        stall_timeout()
     }
 }
 
